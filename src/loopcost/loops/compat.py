@@ -20,6 +20,8 @@ BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
 INLINES_ONLY_WHEN_STAGING = jax.__version_info__ >= (0, 11)
 """Before, an eager gradient inlined `jit(inline=True)` too, and so compiled on every call."""
 
+HAS_TRITON = jax.__version_info__ <= (0, 12, 1)
+
 KERNEL_CALLS = ("pallas_call", "mpmd_map", "core_map")
 CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 _SAFE_TO_REPLAY = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect", "ErrorEffect")
@@ -31,7 +33,7 @@ def triton_params(interpret: bool, **options: int) -> "CompilerParams | None":
     """The interpreter needs none, and so outlives the back end."""
     if interpret:
         return None
-    if jax.__version_info__ > (0, 12, 1):
+    if not HAS_TRITON:
         raise NotImplementedError("Pallas's Triton back end needs JAX 0.12.1 or older")
     return importlib.import_module("jax.experimental.pallas.triton").CompilerParams(**options)
 

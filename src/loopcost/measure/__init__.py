@@ -1,1 +1,1 @@
-"""Check, time and store. Only `runs` imports pandas, so that `loopcost.tune` loads quickly."""
+"""Check, time and store. Only `table` and `comparison` import pandas, which is slow to load."""

@@ -2,16 +2,19 @@
 
 import math
 import random
+import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import as_completed
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import mean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from loopcost.measure import machine, variant
-from loopcost.measure.records import CONTROL, Kind, Record, describe_error, status_of
+from loopcost.measure import digest, machine, variant
+from loopcost.measure.builds import Builds
+from loopcost.measure.records import CONTROL, SEVERAL, Kind, Record, describe_error, status_of
 from loopcost.measure.statistics import paired_ratio
 from loopcost.measure.timing import SAMPLE_S, Effort, Program, build, interleave
 
@@ -33,6 +36,17 @@ Variant = Entry
 """The name under which experiments written for version 0.1 import `Entry`."""
 
 
+class Job(NamedTuple):
+    """Work that is not a timing, and the program that it is about."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    work: Callable[[], Record]
+
+    def __call__(self) -> Record:
+        return replace(self.work(), program=digest.of_function(self.function, self.args))
+
+
 @dataclass
 class Bench:
     """What `race`, `tune` and the experiments measure with. No failure reaches another variant."""
@@ -46,10 +60,19 @@ class Bench:
     on_error: Callable[[Exception], None] = lambda error: None
     cold_builds: bool = True
     """Whether to clear JAX's caches, so that no variant reuses another's tracing."""
+    gpu: bool = field(default_factory=lambda: jax.default_backend() == "gpu")
+    builds: Builds | None = None
+    """With them, variants are built side by side. They are kept by `point` and label."""
+    point: str = ""
     programs: dict[str, Program] = field(default_factory=dict, init=False)
     """Of the variants that passed, by label."""
     _calls: dict[str, int] = field(default_factory=dict, init=False)
     _rough_s: dict[str, float] = field(default_factory=dict, init=False)
+
+    def make(self, draw: Callable[[], jax.Array], needs_bytes: int, what: str) -> jax.Array:
+        """A large argument. Where the point is only traced, it is not made."""
+        machine.require_room(needs_bytes, what)
+        return draw()
 
     def attempt(self, name: Name, work: Callable[[], Record], kind: Kind = "measured") -> Record:
         """The record that `work` returns, or one that says why it did not."""
@@ -65,6 +88,41 @@ class Bench:
         named = replace(record, variant=blank.variant, family=blank.family, options=blank.options)
         return replace(named, kind=kind)
 
+    def attempt_all(self, jobs: Mapping[Name, Job], kind: Kind = "measured") -> list[Record]:
+        """As `attempt` for each, side by side where the point allows it."""
+        if self.builds is None:
+            return [self.attempt(name, job, kind) for name, job in jobs.items()]
+        self.announce(SEVERAL)
+        started = {name: self.builds.pool.submit(job) for name, job in jobs.items()}
+        for _ in as_completed(started.values()):
+            self.announce(SEVERAL)
+        records = (self.attempt(name, job.result, kind) for name, job in started.items())
+        return [replace(record, shared_build=True) for record in records]
+
+    def start_building(self, entries: Mapping[Name, Entry]) -> None:
+        for name, entry in entries.items():
+            if self.builds:
+                self.announce(SEVERAL)
+                self.builds.start((self.point, str(name)), entry.function, entry.args)
+
+    def finish_building(self) -> None:
+        if self.builds:
+            self.builds.finish(partial(self.announce, SEVERAL))
+            self.announce(None)
+
+    def discard_builds(self) -> None:
+        """Let go of what was built for this point and never entered."""
+        if self.builds:
+            started = self.builds.started
+            self.builds.started = {k: b for k, b in started.items() if k[0] != self.point}
+
+    def temp_bytes(self, name: Name, entry: Entry) -> int:
+        """The memory of a variant that is to be compared, for another variant to be sized by."""
+        if self.builds is None:
+            return build(entry.function, entry.args).temp_bytes
+        self.start_building({name: entry})
+        return self.builds.started[self.point, str(name)].result().temp_bytes
+
     def _failed(self, record: Record, error: Exception) -> Record:
         self.on_error(error)
         return replace(record, status=status_of(error), detail=describe_error(error))
@@ -74,12 +132,23 @@ class Bench:
         record = self.attempt(name, partial(self._enter, str(name), entry, limit_bytes))
         return replace(record, facts={**entry.facts, **record.facts})
 
-    def _enter(self, label: str, entry: Entry, limit_bytes: float) -> Record:
+    def _build(self, label: str, entry: Entry) -> Program:
+        if self.builds:
+            return replace(self.builds.take((self.point, label)), args=entry.args)
         if self.cold_builds:
             jax.clear_caches()
-        program = build(entry.function, entry.args)
-        record = Record(label, trace_s=program.trace_s, compile_s=program.compile_s)
-        record = replace(record, temp_bytes=program.temp_bytes)
+        return build(entry.function, entry.args)
+
+    def _enter(self, label: str, entry: Entry, limit_bytes: float) -> Record:
+        program = self._build(label, entry)
+        record = Record(
+            label,
+            trace_s=program.trace_s,
+            compile_s=program.compile_s,
+            temp_bytes=program.temp_bytes,
+            program=program.digest,
+            shared_build=True if self.builds else None,
+        )
         if program.temp_bytes > limit_bytes:
             return replace(record, status="over the limit")
         try:
@@ -104,6 +173,8 @@ class Bench:
     def compare(self, entries: Mapping[Name, Entry], timed: bool = True) -> list[Record]:
         """A record for each variant, and one for the first that works, timed against itself."""
         self.programs, self._calls = {}, {}
+        self.start_building(entries)
+        self.finish_building()
         records = {str(name): self.enter(name, entry) for name, entry in entries.items()}
         if not (timed and self.programs):
             return list(records.values())
@@ -121,3 +192,28 @@ class Bench:
             calls = self._calls[label]
             records[label] = replace(records[label], calls_per_sample=calls, samples_s=taken)
         return list(records.values())
+
+    def compare_builds(
+        self, entries: Mapping[Name, Entry], rounds: int, compiling: bool = True
+    ) -> list[Record]:
+        """Records whose samples are each one whole build from cold caches, or its tracing alone."""
+
+        def build_s(entry: Entry) -> float:
+            jax.clear_caches()
+            if compiling:
+                program = build(entry.function, entry.args)
+                return program.trace_s + program.compile_s
+            start = time.perf_counter()
+            jax.make_jaxpr(lambda *args: entry.function(*args))(*entry.args)
+            return time.perf_counter() - start
+
+        samplers = {name: partial(build_s, entry) for name, entry in entries.items()}
+        samples = interleave(samplers, rounds, self.rng)
+        return [
+            replace(
+                Record.of(name),
+                samples_s=samples[name],
+                program=digest.of_function(entry.function, entry.args),
+            )
+            for name, entry in entries.items()
+        ]

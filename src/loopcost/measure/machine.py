@@ -24,14 +24,16 @@ def describe() -> dict[str, Any]:
         "device_bytes": (device.memory_stats() or {}).get("bytes_limit"),
         "driver": driver if device.platform == "gpu" else None,
         "capability": getattr(device, "compute_capability", None),
-        "cores": len(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else os.cpu_count(),
+        "cores": cores(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "versions": {name: _version(name) for name in PACKAGES},
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
     }
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def conditions() -> dict[str, str | int]:
@@ -81,6 +83,10 @@ def free_bytes(args: object = ()) -> int | None:
     stats = next(devices, jax.devices()[0]).memory_stats() or {}
     if "bytes_limit" in stats:
         return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    return host_free_bytes()
+
+
+def host_free_bytes() -> int | None:
     available = _field("/proc/meminfo", "MemAvailable")
     limits = [int(available.split()[0]) * 1024] if available else []
     container = _read("/sys/fs/cgroup/memory.max").strip()

@@ -21,6 +21,8 @@ CONTROL = "A/A"
 """The name under which a comparison's first variant is timed a second time."""
 WHOLE_POINT = "(all)"
 """The variant of a record that stands for a failure outside any one variant."""
+SEVERAL = "(several)"
+"""What is announced while variants are built side by side, when a crash could be any one's."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Record:
     family: str = ""
     """Empty for a variant that has only a name."""
     options: dict[str, Option] = field(default_factory=dict)
+    program: str = ""
+    """The digest of what was traced."""
+    shared_build: bool | None = None
+    """True if it was built beside others, so that `trace_s` and `compile_s` mean little."""
 
     @classmethod
     def of(cls, variant: Variant | str) -> "Record":

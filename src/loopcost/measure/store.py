@@ -14,8 +14,11 @@ from typing import Any, get_args
 from loopcost.measure import version1
 from loopcost.measure.records import Kind, Record, Status
 
-FORMAT, VERSION = "loopcost run", 2
+FORMAT, VERSION = "loopcost run", 3
+HARNESS = 1
+"""The version of how programs are timed and counted. Points from another count as changed."""
 HEADER, POINTS, LOCK, LOG = "run.json", "points.jsonl", "lock", "worker.log"
+VERDICTS = "verdicts.json"
 _AMOUNTS = (
     "trace_s",
     "compile_s",
@@ -39,6 +42,11 @@ def point_key(params: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in scalars)
 
 
+def name_of(identity: Identity) -> str:
+    experiment, key, repeat = identity
+    return f"{experiment} {key}, repeat {repeat}" if repeat else f"{experiment} {key}"
+
+
 @dataclass(frozen=True)
 class StoredPoint:
     """A finished point."""
@@ -50,10 +58,17 @@ class StoredPoint:
     commit: str | None
     records: list[Record]
     conditions: dict[str, str | int] = field(default_factory=dict)
+    finished: str | None = None
+    harness: int | None = None
+    source: str | None = None
+    """The digest of its experiment's files. This and the last two came with version 3."""
 
     @property
     def identity(self) -> Identity:
         return self.experiment, point_key(self.params), self.repeat
+
+    def __str__(self) -> str:
+        return name_of(self.identity)
 
 
 def read_header(folder: Path) -> dict[str, Any]:
@@ -66,7 +81,7 @@ def read_header(folder: Path) -> dict[str, Any]:
         raise StoreError(f"{path} is not JSON: {error}") from None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise StoreError(f"{path} was not written by loopcost")
-    if header.get("version") not in (1, VERSION):
+    if header.get("version") not in (1, 2, VERSION):
         raise StoreError(
             f"{path} has format version {header.get('version')}, and this loopcost reads up to "
             f"{VERSION}; upgrade loopcost"
@@ -114,11 +129,13 @@ def _parse(fields: dict[str, Any]) -> StoredPoint:
     kinds = {"experiment": str, "params": dict, "repeat": int, "conditions": dict}
     for name, kind in kinds.items():
         _require(isinstance(getattr(point, name), kind), name, getattr(point, name))
+    for name in ("commit", "finished", "source"):
+        _require(isinstance(getattr(point, name), str | None), name, getattr(point, name))
     _require(_is_amount(point.seconds), "seconds", point.seconds)
     kinds = {"variant": str, "family": str, "detail": str, "facts": dict, "options": dict}
     for record in point.records:
         values = vars(record)
-        for name, kind in (kinds | {"samples_s": list}).items():
+        for name, kind in (kinds | {"samples_s": list, "program": str}).items():
             _require(isinstance(values[name], kind), name, values[name])
         for name in _AMOUNTS:
             _require(values[name] is None or _is_amount(values[name]), name, values[name])
@@ -134,6 +151,7 @@ class Run:
     name: str
     header: dict[str, Any]
     points: list[StoredPoint]
+    folder: Path = Path()
 
     @property
     def platform(self) -> str:
@@ -150,7 +168,7 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[Run]:
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return [Run("/".join(p.parts[-depth:]), read_header(p), read_points(p)) for p in paths]
+    return [Run("/".join(p.parts[-depth:]), read_header(p), read_points(p), p) for p in paths]
 
 
 def intact_length(content: bytes) -> int:

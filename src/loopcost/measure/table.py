@@ -17,6 +17,7 @@ Samples = Mapping[int, Sequence[float]]
 FIRST = ["variant", "status", "seconds", "ratio", "low", "high", "temp_bytes", "compile_s"]
 OF_RECORDS = [*FIRST, "trace_s", "detail", "baseline", "steady", "samples_s"]
 OF_POINTS = ["run", "device", "platform", "jax", "profile", "kind", "experiment", "point", "sweep"]
+OF_POINTS += ["commit", "backend"]
 SIZES = ["T", "n", "loop", "width", "length", "batch", "dtype", "devices"]
 OPTIONS = ["family", "unroll", "block", "slots", "policy", "memory", "hoist", "prevent_cse"]
 _COLUMN_OF_FACT = {"memory": "accesses"}
@@ -51,6 +52,7 @@ def _rows(repeats: Mapping[int, Sequence[Record]]) -> list[dict[str, Any]]:
         told = next((record for record in records if record.status != "ok"), records[0])
         samples = {i: r.samples_s for i, r in by_repeat.items() if r.samples_s}
         samples = samples if told.status == "ok" else {}
+        built_alone = [record for record in records if not record.shared_build]
         facts = {_COLUMN_OF_FACT.get(name, name): fact for name, fact in told.facts.items()}
         rows.append(
             {"unroll": 1, **facts, **told.options}
@@ -58,10 +60,9 @@ def _rows(repeats: Mapping[int, Sequence[Record]]) -> list[dict[str, Any]]:
             | {"status": told.status, "detail": told.detail, "temp_bytes": told.temp_bytes}
             | {"seconds": _median(s for taken in samples.values() for s in taken)}
             | {"samples_s": samples, "steady": steady}
-            | {
-                name: _median(getattr(record, name) for record in records)
-                for name in ("trace_s", "compile_s", "second_call_s")
-            }
+            | {"second_call_s": _median(record.second_call_s for record in records)}
+            | {"trace_s": _median(record.trace_s for record in built_alone)}
+            | {"compile_s": _median(record.compile_s for record in built_alone)}
         )
     base: dict[str, Any] = next(
         (row for row in rows if row["samples_s"]), {"variant": None, "samples_s": {}}
@@ -81,27 +82,34 @@ def of_records(records: Sequence[Record]) -> pd.DataFrame:
     return pd.DataFrame(_rows({0: records}), columns=OF_RECORDS).astype({"temp_bytes": "Int64"})
 
 
+def of_point(run: store.Run, repeats: Mapping[int, store.StoredPoint]) -> list[dict[str, Any]]:
+    """The rows of one point, with its repeats pooled."""
+    first = next(iter(repeats.values()))
+    sizes = {name: value for name, value in first.params.items() if not isinstance(value, list)}
+    about = {"run": run.name, "platform": run.platform, "jax": run.jax, "commit": first.commit}
+    about |= {"profile": run.header["profile"], "device": run.header["machine"]["device"]}
+    about |= {"experiment": first.experiment, "point": first.identity[1]}
+    if "card" in sizes:
+        about |= {"device": sizes["card"], "kind": "compiled"}
+    rows = _rows({i: point.records for i, point in repeats.items()})
+    return [first.conditions | sizes | row | about for row in rows]
+
+
+def tidy(rows: Sequence[Mapping[str, object]]) -> pd.DataFrame:
+    known = [*OF_POINTS, *SIZES, *OPTIONS, *OF_RECORDS]
+    columns = dict.fromkeys([*known, *(name for row in rows for name in row)])
+    return pd.DataFrame(rows, columns=list(columns)).astype(dict.fromkeys(FIRST[2:], float))
+
+
 def of_runs(runs: Iterable[store.Run]) -> pd.DataFrame:
-    """The table of some stored runs, with repeats of a point pooled."""
+    """The table of some stored runs, each by itself."""
     rows = []
     for run in runs:
-        about = {"run": run.name, "platform": run.platform, "jax": run.jax}
-        about |= {"profile": run.header["profile"], "device": run.header["machine"]["device"]}
         points: dict[tuple[str, str], dict[int, store.StoredPoint]] = {}
         for point in run.points:
             points.setdefault(point.identity[:2], {})[point.repeat] = point
-        for (experiment, key), repeats in points.items():
-            first = next(iter(repeats.values()))
-            sizes = {k: v for k, v in first.params.items() if not isinstance(v, list)}
-            for row in _rows({i: point.records for i, point in repeats.items()}):
-                place = {"experiment": experiment, "point": key}
-                if "card" in sizes:
-                    place |= {"device": sizes["card"], "kind": "compiled"}
-                rows.append(first.conditions | sizes | row | about | place)
-    known = [*OF_POINTS, *SIZES, *OPTIONS, *OF_RECORDS]
-    columns = dict.fromkeys([*known, *(name for row in rows for name in row)])
-    table = pd.DataFrame(rows, columns=list(columns))
-    return table.astype(dict.fromkeys(FIRST[2:], float))
+        rows += [row for repeats in points.values() for row in of_point(run, repeats)]
+    return tidy(rows)
 
 
 def against(table: pd.DataFrame, baseline: str) -> pd.DataFrame:

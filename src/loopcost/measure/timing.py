@@ -1,14 +1,19 @@
-"""Build a program, then time it against others in shuffled, interleaved rounds."""
+"""Build a program, then time it against others in shuffled, interleaved rounds.
+
+A change here or in `bench.py` that would change a time needs a new `store.HARNESS`.
+"""
 
 import gc
 import math
 import random
 import time
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
+
+from loopcost.measure import digest
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -26,6 +31,7 @@ class Program:
     compile_s: float
     temp_bytes: int
     output_bytes: int
+    digest: str
 
     def call(self) -> tuple[Any, float]:
         start = time.perf_counter()
@@ -48,16 +54,34 @@ class Program:
         return math.ceil(SAMPLE_S / call_s)
 
 
-def build(function: Callable[..., Any], args: tuple[Any, ...]) -> Program:
+@dataclass(frozen=True)
+class Lowered:
+    """A function that is traced, and ready to compile."""
+
+    module: jax.stages.Lowered
+    trace_s: float
+    digest: str
+
+    def compile(self) -> Program:
+        """A program that has yet to be given its arguments."""
+        start = time.perf_counter()
+        executable: Any = self.module.compile()
+        compile_s = time.perf_counter() - start
+        memory = executable.memory_analysis()
+        sizes = memory.temp_size_in_bytes, memory.output_size_in_bytes
+        return Program(executable, (), self.trace_s, compile_s, *sizes, self.digest)
+
+
+def lower(function: Callable[..., Any], args: tuple[Any, ...]) -> Lowered:
     start = time.perf_counter()
     # JAX caches by function, so a new one is needed for the times to be those of a first build.
-    lowered = jax.jit(lambda *args: function(*args)).lower(*args)
-    traced = time.perf_counter()
-    executable: Any = lowered.compile()
-    compile_s = time.perf_counter() - traced
-    memory = executable.memory_analysis()
-    sizes = memory.temp_size_in_bytes, memory.output_size_in_bytes
-    return Program(executable, args, traced - start, compile_s, *sizes)
+    traced = jax.jit(lambda *args: function(*args)).trace(*args)
+    module = traced.lower()
+    return Lowered(module, time.perf_counter() - start, digest.of_jaxpr(traced.jaxpr))
+
+
+def build(function: Callable[..., Any], args: tuple[Any, ...]) -> Program:
+    return replace(lower(function, args).compile(), args=args)
 
 
 @dataclass(frozen=True)

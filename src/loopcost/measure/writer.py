@@ -17,6 +17,7 @@ from loopcost.measure.store import (
     HEADER,
     LOCK,
     POINTS,
+    VERDICTS,
     VERSION,
     StoredPoint,
     StoreError,
@@ -58,10 +59,7 @@ class Writer:
                 raise MadeOtherwiseError(
                     f"{self.folder} holds a run made otherwise ({'; '.join(changes)})"
                 )
-            header = stored | {
-                name: header.get(name, {}) | stored.get(name, {})
-                for name in ("experiments", "code")
-            }
+            header = stored | {"experiments": header["experiments"] | stored["experiments"]}
         else:
             started = datetime.now(UTC).isoformat(timespec="seconds")
             header = {"format": FORMAT, "version": VERSION, "started": started, **header}
@@ -78,7 +76,7 @@ class Writer:
         while kept.exists():
             kept = kept.with_name(str(int(kept.name) + 1))
         kept.mkdir(parents=True)
-        for name in (POINTS, HEADER):
+        for name in (POINTS, VERDICTS, HEADER):
             if (self.folder / name).exists():
                 (self.folder / name).rename(kept / name)
         return kept
@@ -106,7 +104,7 @@ class Writer:
 
 
 def _line(point: StoredPoint) -> bytes:
-    fields = {name: value for name, value in vars(point).items() if name != "conditions" or value}
+    fields = {name: value for name, value in vars(point).items() if value != {} or name == "params"}
     fields["records"] = [
         {name: v for name, v in _compact(asdict(record)).items() if v not in (None, "", [], {})}
         for record in point.records
@@ -117,22 +115,14 @@ def _line(point: StoredPoint) -> bytes:
 def _obstacles(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     """Why new points may not join a stored run."""
     if stored["version"] != VERSION:
-        return ["an earlier loopcost measured it, with other code"]
+        return ["an earlier loopcost measured it, and did not record which programs it timed"]
 
     def essentials(header: Mapping[str, Any]) -> dict[str, Any]:
         branch = re.sub(r"\..*", "", header["machine"].get("driver") or "")
         kept = {name: header[name] for name in ("profile", "seed", "experiments")}
         return kept | {"machine": header["machine"] | {"driver": branch}}
 
-    code = wanted.get("code", {})
-    edited = [
-        f"{file} has changed since {experiment} was measured"
-        for experiment, files in stored.get("code", {}).items()
-        if experiment in code
-        for file in sorted(files | code[experiment])
-        if files.get(file) != code[experiment].get(file)
-    ]
-    return differences(essentials(stored), essentials(wanted)) or edited[:3]
+    return differences(essentials(stored), essentials(wanted))
 
 
 def _write_through(file: IO[bytes], content: bytes) -> None:

@@ -1,4 +1,7 @@
-"""Digests of the code that an experiment measures, so that stored times stay with their code."""
+"""A digest of the files that an experiment's programs come from.
+
+While it stays the same, so do the programs. When it changes they may have, and are traced again.
+"""
 
 import ast
 import hashlib
@@ -8,32 +11,12 @@ from pathlib import Path
 from loopcost.study import user_file
 
 PACKAGE = Path(__file__).parents[1]
-MEASURED = ("workloads", "loops", "tuning", "codegen", "study/experiments")
-WORDING = ("tuning/display.py", "tuning/advice.py", "codegen/explanation.py")
-"""Files in those folders that only put findings into words and plots."""
+TRACED = ("workloads", "loops", "study/experiments")
 
 
-def _digest(tree: ast.Module) -> str:
-    """Comments, docstrings, type annotations and layout make no difference."""
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [
-                s
-                for s in body
-                if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))
-            ]
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-        elif isinstance(node, ast.AnnAssign):
-            node.annotation = ast.Constant(None)
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()[:12]
-
-
-def _imports(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
+def imports(file: Path, root: Path) -> Iterator[Path]:
     """The files under `root` that a module imports."""
-    for node in ast.walk(tree):
+    for node in ast.walk(ast.parse(file.read_bytes(), file.name)):
         if isinstance(node, ast.Import):
             home, names = root, [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -41,28 +24,29 @@ def _imports(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
             names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
         else:
             continue
-        paths = (home / f"{name.strip('.').replace('.', '/')}.py" for name in names)
-        yield from (path for path in paths if path.is_file())
+        for name in names:
+            path = home / name.strip(".").replace(".", "/")
+            modules = Path(f"{path}.py"), path / "__init__.py"
+            yield from (module for module in modules if name and module.is_file())
 
 
-def _closure(start: Path, root: Path, ours: bool) -> dict[str, str]:
-    found: dict[str, str] = {}
-    # Once installed, the package has JAX and the rest for neighbours.
-    pending, within = [start], PACKAGE if ours else root
+def _closure(start: Path, root: Path, folders: list[Path]) -> list[Path]:
+    """A file, and those in `folders` that it imports at any remove."""
+    found, pending = set(), [start]
     while pending:
         file = pending.pop()
-        name = file.relative_to(within).as_posix()
-        if name not in found and not (ours and (name in WORDING or not name.startswith(MEASURED))):
-            tree = ast.parse(file.read_bytes(), file.name)
-            pending += [path for path in _imports(tree, file, root) if path.is_relative_to(within)]
-            found[name] = _digest(tree)
-    return dict(sorted(found.items()))
+        if file not in found and any(map(file.is_relative_to, folders)):
+            found.add(file)
+            pending += imports(file, root)
+    return sorted(found)
 
 
-def of_experiment(name: str, kernel: str | None) -> dict[str, str]:
-    """A digest for its own file, and for each that it imports the code under study from."""
-    files = _closure(PACKAGE / "study" / "experiments" / f"{name}.py", PACKAGE.parent, ours=True)
+def of_experiment(name: str, kernel: str | None = None) -> str:
+    own = PACKAGE / "study" / "experiments" / f"{name}.py"
+    files = _closure(own, PACKAGE.parent, [PACKAGE / folder for folder in TRACED])
     if kernel and name == "own_kernel":
         path, _ = user_file.locate(kernel)
-        files |= _closure(path, user_file.import_root(path), ours=False)
-    return files
+        root = user_file.import_root(path)
+        files += _closure(path, root, [root])
+    lines = (line for file in files for line in file.read_bytes().splitlines())
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:12]

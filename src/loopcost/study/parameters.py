@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from loopcost.study import user_file
@@ -54,23 +54,28 @@ def whole_numbers(name: str, value: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(numbers))
 
 
+def _help(text: str, default: object = None) -> Any:
+    """A field, with what the command says of its flag."""
+    return field(default=default, metadata={"help": text})
+
+
 @dataclass(frozen=True)
 class Parameters:
     """`None` leaves a choice to the profile and the device. Text is read as people type it."""
 
-    profile: str = "quick"
-    device: str = "auto"
-    sizes: tuple[int, ...] | None = None
-    unrolls: tuple[int, ...] | None = None
-    dtype: str | None = None
-    devices: int = 1
-    width: int | None = None
-    length: int | None = None
-    batch: int | None = None
-    columns: int | None = None
-    block_rows: int | None = None
-    step_rows: int | None = None
-    kernel: str | None = None
+    profile: str = _help("smoke (2 minutes), quick (about 8) or full.", "quick")
+    device: str = _help("auto, cpu or gpu. With gpu, having none is an error.", "auto")
+    sizes: tuple[int, ...] | None = _help('T for a kernel, and n for a scan, like "256 1024".')
+    unrolls: tuple[int, ...] | None = _help('Unroll factors, like "2 4".')
+    dtype: str | None = _help("float16, bfloat16 or float32.")
+    devices: int = _help("How many devices share the transformer's batch.", 1)
+    width: int | None = _help("The transformer's width.")
+    length: int | None = _help("The transformer's sequence length.")
+    batch: int | None = _help("The batch, of the transformer and of the tile kernel.")
+    columns: int | None = _help("The columns of the tile kernel's input.")
+    block_rows: int | None = _help("The rows of a tile.")
+    step_rows: int | None = _help("The tile kernel takes a step for this many rows.")
+    kernel: str | None = _help("FILE.py:NAME of a function that builds your Pallas kernel.")
 
     def __post_init__(self) -> None:
         clean: dict[str, object] = {
@@ -95,7 +100,7 @@ class Parameters:
     @property
     def overrides(self) -> dict[str, object]:
         """As stored with a run, which holds no path of the machine."""
-        chosen = {field.name: getattr(self, field.name) for field in fields(Parameters)[2:]}
+        chosen = {f.name: getattr(self, f.name) for f in fields(Parameters)[2:]}
         if self.kernel:
             path, name = user_file.locate(self.kernel)
             chosen["kernel"] = f"{path.name}:{name}"

@@ -9,7 +9,10 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from loopcost.codegen.cards import card_named
-from loopcost.measure.store import Identity, point_key
+from loopcost.loops import compat
+from loopcost.measure.bench import Bench
+from loopcost.measure.records import Record
+from loopcost.measure.store import Identity, name_of, point_key
 from loopcost.measure.timing import Effort
 from loopcost.study import experiments
 from loopcost.study.parameters import Parameters, one_of
@@ -33,6 +36,8 @@ class Priority(IntEnum):
 
     HEADLINE = auto()
     """The four curves: each thread's loop against its length, and against unroll."""
+    CEILINGS = auto()
+    HALTING = auto()
     CONTROLS = auto()
     MOSAIC = auto()
     ATTENTION = auto()
@@ -53,6 +58,13 @@ class Point:
     repeat: int = 0
     """Each repeat is made in another process."""
     env: Mapping[str, str] = field(default_factory=dict)
+    side_by_side: bool = False
+    """Whether it may be built beside other programs, because its compile times are no result."""
+
+    def can_be_built_with(self, other: "Point") -> bool:
+        """They must share a process. A lesser point must not delay a more important one."""
+        alike = (self.env, self.repeat, self.priority) == (other.env, other.repeat, other.priority)
+        return alike and self.side_by_side and other.side_by_side
 
     def in_parts(self, size: int | None) -> Iterator["Point"]:
         """Short points in place of a long one: the first variant, and `size` more, in each."""
@@ -72,6 +84,7 @@ class Plan(Parameters):
     gpu: bool = False
     device_bytes: int | None = None
     capability: float = 9.0
+    triton: bool = compat.HAS_TRITON
 
     @classmethod
     def on(cls, parameters: Parameters, machine: Mapping[str, Any]) -> "Plan":
@@ -112,8 +125,10 @@ class Task(NamedTuple):
         return self.experiment, point_key(self.point.params), self.point.repeat
 
     def __str__(self) -> str:
-        experiment, key, repeat = self.identity
-        return f"{experiment} {key}" + f", repeat {repeat}" * bool(repeat)
+        return name_of(self.identity)
+
+    def measure(self, bench: Bench) -> list[Record]:
+        return list(experiment(self.experiment).measure(bench, **self.point.params))
 
 
 def experiment_names() -> list[str]:

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from itertools import groupby
+from datetime import UTC, datetime
+from functools import partial
+from itertools import groupby, takewhile
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from typing import Any
 from loopcost.measure import machine, store
 from loopcost.measure.store import StoredPoint
 from loopcost.measure.writer import MadeOtherwiseError, Writer, writing
-from loopcost.study import fingerprint, plan
+from loopcost.study import fingerprint, plan, provenance
 from loopcost.study.parameters import Parameters
 from loopcost.study.plan import Plan, Task
 from loopcost.study.supervisor import OutOfBudgetError, Supervisor
@@ -98,16 +100,35 @@ def measure(
         names = list(dict.fromkeys(task.experiment for task in tasks))
         header = {"profile": parameters.profile, "seed": plan.SEED, "commit": commit}
         header |= {"machine": found, "experiments": dict.fromkeys(names, parameters.overrides)}
-        header |= {"code": {n: fingerprint.of_experiment(n, parameters.kernel) for n in names}}
+        sources = {name: fingerprint.of_experiment(name, parameters.kernel) for name in names}
         try:
             finished = writer.begin(header)
+            asked_for = [point for point in finished if point.experiment in names]
+            _require_unchanged(folder, asked_for, supervisor, on_machine)
         except MadeOtherwiseError as error:
             if not afresh:
                 raise
             report(f"{error.cause}. Starting afresh; that run is now in {writer.set_aside()}.")
             finished = writer.begin(header)
-        visit = _Visit(writer, supervisor, on_machine, commit, budget_s, started, report)
+        visit = _Visit(writer, supervisor, on_machine, commit, sources, budget_s, started, report)
         visit.run(tasks, {point.identity: point for point in finished}, retry)
+
+
+def _require_unchanged(
+    folder: Path, points: Sequence[StoredPoint], supervisor: Supervisor, on: Plan
+) -> None:
+    try:
+        found = provenance.verdicts(folder, points, partial(supervisor.retrace, on=on), on.kernel)
+    except OutOfBudgetError:
+        raise NoProgressError(
+            "the budget ended while the stored points were checked against the edited code; "
+            "run again to go on"
+        ) from None
+    if "changed" in found:
+        raise MadeOtherwiseError(
+            f"{folder} holds a run made otherwise (a program of {points[found.index('changed')]} "
+            "has changed since it was measured)"
+        )
 
 
 @dataclass
@@ -118,6 +139,7 @@ class _Visit:
     supervisor: Supervisor
     plan: Plan
     commit: str | None
+    sources: dict[str, str]
     budget_s: float
     started: float
     report: Callable[[str], None]
@@ -145,8 +167,9 @@ class _Visit:
         )
         for done, task in enumerate(todo):
             start = time.monotonic()
+            coming = self._built_with(task, todo[done + 1 :])
             try:
-                records, conditions = self.supervisor.measure(task, self.plan)
+                records, conditions = self.supervisor.measure(task, self.plan, coming)
             except OutOfBudgetError:
                 if not done:
                     self._send_back(task, start)
@@ -163,6 +186,9 @@ class _Visit:
                 self.commit,
                 records,
                 conditions,
+                finished=datetime.now(UTC).isoformat(timespec="seconds"),
+                harness=store.HARNESS,
+                source=self.sources[task.experiment],
             )
             (self.writer.replace if task.identity in stored else self.writer.append)(point)
             stored[task.identity] = point
@@ -178,6 +204,12 @@ class _Visit:
                 "nothing could be measured: "
                 + ("every variant failed" if tasks else "these experiments have no such points")
             )
+
+    @staticmethod
+    def _built_with(task: Task, later: Sequence[Task]) -> list[Task]:
+        """The points to build ahead. Those in between that are built alone are passed over."""
+        same_rank = takewhile(lambda other: other.point.priority == task.point.priority, later)
+        return [other for other in same_rank if task.point.can_be_built_with(other.point)][:16]
 
     def _send_back(self, task: Task, start: float) -> None:
         """Guess what it needs from the share of its variants built, with a third more to time."""

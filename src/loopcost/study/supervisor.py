@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from loopcost.measure.isolation import Child, CrashError
-from loopcost.measure.records import WHOLE_POINT, Record, Status
+from loopcost.measure.records import SEVERAL, WHOLE_POINT, Record, Status
+from loopcost.measure.store import StoredPoint
 from loopcost.study import plan, user_file, worker
 from loopcost.study.parameters import Parameters
 from loopcost.study.plan import Plan, Task
@@ -84,24 +85,48 @@ class Supervisor:
                 raise OutOfBudgetError from None
             raise TimeoutError(f"not done within {limit_s:g} s") from None
 
-    def measure(self, task: Task, on: Plan) -> tuple[list[Record], dict[str, str | int]]:
-        """A point's records and conditions. A variant that kills the worker is then left out."""
+    def retrace(self, point: StoredPoint, on: Plan) -> dict[str, str]:
+        """The digests of the programs that today's code makes for a stored point."""
+        stored = [asdict(record) for record in point.records]
+        try:
+            child = self.child or self._start({}, 0)
+            child.send({"identity": point.identity, "plan": asdict(on), "stored": stored})
+            return dict(self._receive(child, POINT_LIMIT_S)["traced"])
+        except (CrashError, TimeoutError):
+            self.close()
+            return {}
+
+    def measure(
+        self, task: Task, on: Plan, coming: Sequence[Task] = ()
+    ) -> tuple[list[Record], dict[str, str | int]]:
+        """A point's records and conditions. A variant that kills the worker is then left out.
+
+        `coming` are the next points, which may be built beside this one.
+        """
         fatal: list[Record] = []
         request = {"identity": task.identity, "plan": asdict(on)}
+        request |= {"coming": [later.identity for later in coming]}
+        side_by_side = task.point.side_by_side
         while True:
             building, self.built = None, 0
             try:
                 child = self._start(task.point.env, task.point.repeat)
-                child.send(request | {"fatal": [asdict(record) for record in fatal]})
+                left_out = [asdict(record) for record in fatal]
+                child.send(request | {"fatal": left_out, "side_by_side": side_by_side})
                 while True:
                     limit_s = plan.BUILD_LIMIT_S[on.profile] if building else POINT_LIMIT_S
                     message = self._receive(child, limit_s)
                     if "records" in message:
                         return [Record(**r) for r in message["records"]], message["conditions"]
                     building = message["building"]
-                    self.built += building is None
+                    if building is None:
+                        self.built += 1
             except (CrashError, TimeoutError) as error:
                 self.close()
+                # One at a time, a fault can be laid at a variant's door, and memory goes further.
+                side_by_side = False
+                if building == SEVERAL:
+                    continue
                 fatal.append(
                     Record(building or WHOLE_POINT, status=_status(error), detail=str(error))
                 )

@@ -7,9 +7,8 @@ import jax
 from loopcost.codegen import sass
 from loopcost.codegen.explain import explain
 from loopcost.codegen.explanation import Explanation
-from loopcost.measure.bench import Bench
+from loopcost.measure.bench import Job
 from loopcost.measure.records import Record
-from loopcost.measure.variant import Variant
 
 
 def record(found: Explanation, **facts: object) -> Record:
@@ -20,17 +19,11 @@ def record(found: Explanation, **facts: object) -> Record:
     )
 
 
-def kernel(
-    bench: Bench,
-    variant: Variant,
-    card: str,
-    make: Callable[[], Callable[..., object]],
-    *args: jax.ShapeDtypeStruct,
-) -> Record:
-    """Compile the kernel `make()` for a card, and count what one of its threads executes."""
+def kernel(card: str, function: Callable[..., object], *args: jax.ShapeDtypeStruct) -> Job:
+    """Compile a kernel for a card, and count what one of its threads executes."""
 
     def work() -> Record:
-        found = explain(make(), *args, card=card)
+        found = explain(function, *args, card=card)
         (code,) = found.kernels
         facts = {"registers": code.registers, "spill_bytes": code.spill_bytes}
         excerpt = "\n".join(sass.busiest_lines(code.sass))
@@ -42,4 +35,4 @@ def kernel(
             facts={**facts, "excerpt": excerpt},
         )
 
-    return bench.attempt(variant, work, "compiled")
+    return Job(function, args, work)

@@ -1,10 +1,11 @@
 """Flash attention against T and unroll, timed beside `jax.nn.dot_product_attention`."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from loopcost.measure import machine
 from loopcost.measure.agreement import require_agreement, to_host
@@ -25,20 +26,23 @@ def points(plan: Plan) -> Iterator[Point]:
         yield Point(
             {"T": T, "batch": batch, "dtype": dtype, "unrolls": list(unrolls)},
             Priority.ATTENTION if plan.gpu else Priority.REST,
+            side_by_side=True,
         )
 
 
 def measure(bench: Bench, T: int, batch: int, dtype: str, unrolls: list[int]) -> list[Record]:
     machine.require_capability(8.0, "Pallas's Triton back end")
-    interpret = jax.default_backend() != "gpu"
+    interpret = not bench.gpu
     qkv = tuple(jax.random.normal(jax.random.key(0), (3, batch, T, attention.HEAD), dtype))
-    # The last sequence alone, so that the reference's T by T scores always fit.
-    expected = to_host(attention.reference(*(x[-1:].astype(jnp.float32) for x in qkv)))
+
+    @cache
+    def expected() -> list[np.ndarray]:
+        """For the last sequence alone, so that the reference's T by T scores always fit."""
+        return to_host(attention.reference(*(x[-1:].astype(jnp.float32) for x in qkv)))
 
     def check(output: jax.Array) -> dict[str, float]:
-        return {
-            "error": require_agreement(to_host(output[-1:].astype(jnp.float32)), expected, dtype)
-        }
+        found = to_host(output[-1:].astype(jnp.float32))
+        return {"error": require_agreement(found, expected(), dtype)}
 
     variants = {
         Variant("flash attention", unroll=k): Entry(

@@ -1,7 +1,6 @@
 """Flash attention, compiled for an H100 against T and unroll."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 
@@ -17,18 +16,15 @@ def points(plan: Plan) -> Iterator[Point]:
     if plan.full:
         for T, unrolls in ((1024, [1, 4]), (4096, [1, 2, 4, 8]), (16384, [1, 4])):
             params = {"card": "H100", "T": T, "unrolls": list(plan.unrolls or unrolls)}
-            yield Point(params, Priority.COMPILED, env=NO_DEVICE)
+            yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
 def measure(bench: Bench, card: str, T: int, unrolls: list[int]) -> list[Record]:
     qkv = [jax.ShapeDtypeStruct((16, T, attention.HEAD), "float16")] * 3
-    return [
-        _compiled.kernel(
-            bench,
-            Variant("flash attention", unroll=k),
-            card,
-            partial(attention.flash_attention, k, False),
-            *qkv,
+    jobs = {
+        Variant("flash attention", unroll=k): _compiled.kernel(
+            card, attention.flash_attention(k, interpret=False), *qkv
         )
         for k in unrolls
-    ]
+    }
+    return bench.attempt_all(jobs, "compiled")

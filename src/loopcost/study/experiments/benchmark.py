@@ -9,7 +9,6 @@ from typing import Any
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Bench, Entry
 from loopcost.measure.records import Record
-from loopcost.measure.timing import build
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments._scans import (
     DEFAULT,
@@ -75,6 +74,7 @@ def points(plan: Plan) -> Iterator[Point]:
         point = Point(
             params | {"variants": list(dict.fromkeys(variants))},
             Priority.REST if plan.full else Priority.MAIN,
+            side_by_side=True,
         )
         return point.in_parts(part if plan.gpu else None)
 
@@ -106,11 +106,7 @@ def measure(bench: Bench, variants: list[Variant], part: int = 0, **size: Any) -
 
     def entry(variant: Variant) -> Entry:
         if memory := variant.options.get("memory"):
-            limit = (
-                AMPLE_BYTES
-                if memory == "ample"
-                else build(make_step(strategy(EQUINOX)), args).temp_bytes
-            )
+            limit = AMPLE_BYTES if memory == "ample" else bench.temp_bytes(EQUINOX, entry(EQUINOX))
             variant = Variant(variant.family, **variant.options | {"memory": limit})
         return Entry(make_step(strategy(variant)), args, check)
 

@@ -1,15 +1,10 @@
 """Tracing plus compiling at default settings. Each sample is one whole build."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import jax
-
-from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.bench import Bench
 from loopcost.measure.records import Record
-from loopcost.measure.timing import build, interleave
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments._scans import DEFAULT, EQUINOX, scans, transformer_size, workload
 from loopcost.study.plan import Plan, Point
@@ -37,17 +32,9 @@ def points(plan: Plan) -> Iterator[Point]:
 
 
 def measure(bench: Bench, lengths: list[int], rounds: int, **size: Any) -> list[Record]:
-    def build_s(entry: Entry) -> float:
-        jax.clear_caches()
-        program = build(entry.function, entry.args)
-        return program.trace_s + program.compile_s
-
-    samplers = {
-        Variant(variant.family, n=n): partial(build_s, entry)
+    entries = {
+        Variant(variant.family, n=n): entry
         for n in lengths
         for variant, entry in scans(workload(n=n, **size), [EQUINOX, DEFAULT]).items()
     }
-    return [
-        replace(Record.of(variant), samples_s=samples)
-        for variant, samples in interleave(samplers, rounds, bench.rng).items()
-    ]
+    return bench.compare_builds(entries, rounds)

@@ -13,7 +13,6 @@ CPU_FLAGS = [
     f"{SMALL_LOOP}=0",
     f"{SMALL_LOOP}=1000000000",
     "--xla_cpu_copy_insertion_use_region_analysis=true",
-    "--xla_cpu_use_thunk_runtime=false",
 ]
 GPU_FLAGS = [
     "--xla_gpu_enable_command_buffer=",
@@ -24,11 +23,15 @@ GPU_FLAGS = [
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    loops = [*LENGTHS, *["RNN of 32"] * (not plan.gpu)] if plan.full else ["scalar_map"]
+    loops = list(LENGTHS) if plan.full else ["scalar_map"]
+    if plan.full and not plan.gpu:
+        loops.append("RNN of 32")
     for flag in ["", *(GPU_FLAGS if plan.gpu else CPU_FLAGS)][: plan.pick(0, 3, 5)]:
-        yield Point({"flag": flag, "loops": loops}, env={"XLA_FLAGS": flag})
+        yield Point({"flag": flag, "loops": loops}, env={"XLA_FLAGS": flag}, side_by_side=True)
     if plan.full:
-        yield Point({"flag": "", "loops": loops}, repeat=1, env={"XLA_FLAGS": ""})
+        yield Point(
+            {"flag": "", "loops": loops}, repeat=1, env={"XLA_FLAGS": ""}, side_by_side=True
+        )
 
 
 def measure(bench: Bench, flag: str, loops: list[str]) -> list[Record]:

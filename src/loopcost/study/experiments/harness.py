@@ -16,7 +16,7 @@ STEPS = {"baseline": 2000, "the same": 2000, "5% more work": 2100}
 
 def points(plan: Plan) -> Iterator[Point]:
     for trial in range(plan.pick(2, 6, 50)):
-        yield Point({"trial": trial})
+        yield Point({"trial": trial}, side_by_side=True)
 
 
 def measure(bench: Bench, trial: int) -> list[Record]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.bench import Bench, Entry, Job
 from loopcost.measure.records import Record
 from loopcost.measure.timing import build
 from loopcost.measure.variant import Variant
@@ -27,11 +27,9 @@ def points(plan: Plan) -> Iterator[Point]:
     budget = (plan.device_bytes or 0) // 4 if plan.gpu else 48 << 20
     params = {"n": 3, **transformer_size(plan, cpu_batch=8), "budget_bytes": budget}
     variants = [PLAIN, EQUINOX, STOCK, DEFAULT, PYTHON]
-    if plan.full and plan.gpu:  # The search for one variant's batch is three builds.
-        for part, variant in enumerate(variants, 1):
-            yield Point(params | {"part": part, "variants": [variant]}, Priority.LARGEST_BATCH)
-    elif plan.full:
-        yield Point(params | {"variants": variants})
+    if plan.profile != "smoke":
+        priority = Priority.LARGEST_BATCH if plan.gpu else Priority.MAIN
+        yield Point(params | {"variants": variants}, priority, side_by_side=True)
 
 
 def largest(temp_bytes: Callable[[int], int], budget: int, guess: int) -> int:
@@ -47,9 +45,7 @@ def largest(temp_bytes: Callable[[int], int], budget: int, guess: int) -> int:
     return fits
 
 
-def measure(
-    bench: Bench, budget_bytes: int, variants: list[Variant], part: int = 0, **size: Any
-) -> list[Record]:
+def measure(bench: Bench, budget_bytes: int, variants: list[Variant], **size: Any) -> list[Record]:
     shape = transformer.Shape(**size)
     loop = transformer.training(replace(shape, batch=1))
 
@@ -64,7 +60,9 @@ def measure(
         )
         return Record("", facts={"batch": batch})
 
-    found = [bench.attempt(v, partial(search, v)) for v in variants]
+    # Only the programs that are then timed are recorded, so the searches name none.
+    jobs = {v: Job(lambda: None, (), partial(search, v)) for v in variants}
+    found = [replace(record, program="") for record in bench.attempt_all(jobs)]
     check = AgreesWithFirst(shape.dtype, view=transformer.loss_and_gradient)
     fitting = {
         variant: Entry(

@@ -5,10 +5,9 @@ from functools import partial
 
 import jax
 
-from loopcost.measure.bench import Bench
+from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import GPU_PART
 from loopcost.study.experiments.transformer import STRATEGIES, THREAD_STRATEGIES
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads import transformer
@@ -19,11 +18,11 @@ SHAPE = transformer.Shape(n=3, width=32, length=16, batch=32)
 
 def points(plan: Plan) -> Iterator[Point]:
     if plan.profile != "smoke":
-        point = Point({"steps": 150, "variants": STRATEGIES if plan.full else THREAD_STRATEGIES})
-        yield from point.in_parts(GPU_PART if plan.gpu else None)
+        variants = STRATEGIES if plan.full else THREAD_STRATEGIES
+        yield Point({"steps": 150, "variants": variants}, side_by_side=True)
 
 
-def measure(bench: Bench, steps: int, variants: list[Variant], part: int = 0) -> list[Record]:
+def measure(bench: Bench, steps: int, variants: list[Variant]) -> list[Record]:
     loop = transformer.training(SHAPE)
 
     def train(variant: Variant) -> Record:
@@ -34,4 +33,6 @@ def measure(bench: Bench, steps: int, variants: list[Variant], part: int = 0) ->
             losses.append(float(loss))
         return Record("", facts={"losses": losses})
 
-    return [bench.attempt(v, partial(train, v)) for v in variants]
+    return bench.attempt_all(
+        {v: Job(loop.make_step(strategy(v)), loop.args, partial(train, v)) for v in variants}
+    )

@@ -8,7 +8,7 @@ import jax
 from loopcost.codegen.cards import CARDS
 from loopcost.codegen.explain import explain
 from loopcost.codegen.explanation import Explanation
-from loopcost.measure.bench import Bench
+from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import _compiled
@@ -28,7 +28,7 @@ def points(plan: Plan) -> Iterator[Point]:
     ]
     for card, loop, n, variants in wanted if plan.full else ():
         params = {"card": card, "loop": loop, "n": n, "variants": variants}
-        yield Point(params, Priority.COMPILED, env=NO_DEVICE)
+        yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
 def measure(bench: Bench, card: str, loop: str, n: int, variants: list[Variant]) -> list[Record]:
@@ -44,4 +44,5 @@ def measure(bench: Bench, card: str, loop: str, n: int, variants: list[Variant])
         flops = Explanation(CARDS["H100"], hlo, 0, 0, 0, 0).flops
         return Record("", facts={"flops": flops, "hlo_lines": hlo.count("\n")})
 
-    return [bench.attempt(v, partial(work, v), "compiled") for v in variants]
+    jobs = {v: Job(make_step(strategy(v)), args, partial(work, v)) for v in variants}
+    return bench.attempt_all(jobs, "compiled")

@@ -1,6 +1,6 @@
 """`memory=`, against the memory that the compiler then assigns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from jax import lax
 
 from loopcost.codegen.explain import explain
 from loopcost.loops.scan import scan
-from loopcost.measure.bench import Bench
+from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.timing import build
 from loopcost.measure.variant import Variant
@@ -34,7 +34,7 @@ def points(plan: Plan) -> Iterator[Point]:
     }
     for card, chosen in {"CPU": [*loops, deep], "H100": loops}.items() if plan.full else ():
         for loop in chosen:
-            yield Point({"card": card, **loop}, Priority.COMPILED, env=NO_DEVICE)
+            yield Point({"card": card, **loop}, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
 def measure(bench: Bench, card: str, **size: Any) -> list[Record]:
@@ -54,13 +54,15 @@ def measure(bench: Bench, card: str, **size: Any) -> list[Record]:
             facts["passes"] = len(calls) / size["n"]
         return Record("", temp_bytes=held(limited), facts=facts)
 
-    plain = bench.attempt(PLAIN, lambda: Record("", temp_bytes=held(lax.scan)), "compiled")
-    return [plain] + [
-        bench.attempt(
-            Variant("loopcost.scan", share=share),
-            partial(within, int(share * plain.temp_bytes)),
-            "compiled",
-        )
-        for share in SHARES
-        if plain.temp_bytes
-    ]
+    def job(scan: Scan, work: Callable[[], Record]) -> Job:
+        return Job(loop.make_step(scan), loop.args, work)
+
+    (plain,) = bench.attempt_all(
+        {PLAIN: job(lax.scan, lambda: Record("", temp_bytes=held(lax.scan)))}, "compiled"
+    )
+    limits = {share: int(share * plain.temp_bytes) for share in SHARES if plain.temp_bytes}
+    jobs = {
+        Variant("loopcost.scan", share=s): job(partial(scan, memory=limit), partial(within, limit))
+        for s, limit in limits.items()
+    }
+    return [plain, *bench.attempt_all(jobs, "compiled")]

@@ -34,10 +34,15 @@ def points(plan: Plan) -> Iterator[Point]:
     for n in plan.pick((), (3,), (3,) if plan.gpu else (3, 12)):
         size = transformer_size(plan, cpu_batch=4)
         point = Point(
-            {"loop": "transformer", "n": n, **size, "variants": list(LADDER)}, Priority.MAIN
+            {"loop": "transformer", "n": n, **size, "variants": list(LADDER)},
+            Priority.MAIN,
+            side_by_side=True,
         )
         yield from point.in_parts(GPU_PART if plan.gpu else None)
-    yield Point({"loop": "RNN of 256", "n": plan.pick(3, 16, 64), "variants": list(LADDER)})
+    yield Point(
+        {"loop": "RNN of 256", "n": plan.pick(3, 16, 64), "variants": list(LADDER)},
+        side_by_side=True,
+    )
 
 
 def measure(bench: Bench, variants: list[Variant], part: int = 0, **size: Any) -> list[Record]:

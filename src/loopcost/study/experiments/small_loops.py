@@ -27,7 +27,7 @@ def points(plan: Plan) -> Iterator[Point]:
             middle = plan.sizes or n == usual_length(loop)
             unrolls = plan.unrolls or (plan.pick((2,), (4,), (2, 4, 8)) if middle else ())
             params = {"loop": loop, "n": n, "unrolls": [k for k in unrolls if k > 1]}
-            yield Point(params, Priority.SMALL_LOOPS)
+            yield Point(params, Priority.SMALL_LOOPS, side_by_side=True)
 
 
 def measure(bench: Bench, loop: str, n: int, unrolls: list[int]) -> list[Record]:

@@ -1,5 +1,6 @@
-"""The tile kernel, timed on the device at hand: through Triton on a GPU, and else interpreted."""
+"""The tile kernel, timed on the device at hand: compiled on a GPU, and else interpreted."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -24,7 +25,7 @@ REWRITTEN, SCALAR, COPY = map(Variant, ("float32 scalar carry", "scalar carry", 
 MAIN_CONTROLS = [*BOTH_LOOPS, Variant("fori_loop from tile"), SCALAR, REWRITTEN, COPY]
 CONTROLS = [*map(Variant, tile.PROGRAMS), Variant("fori_loop", unroll=2)]
 KERNELS = {"Triton": tile.triton_kernel, "Mosaic GPU": mosaic_kernel}
-CAPABILITIES = {"Triton": 8.0, "Mosaic GPU": 9.0}
+LEAST_CAPABILITY = 8.0
 
 
 def unrolled(factors: Iterable[int], steps: int) -> list[Variant]:
@@ -59,6 +60,8 @@ def points(plan: Plan) -> Iterator[Point]:
     # Beyond this, written-out controls take minutes to build, and the interpreter seconds a call.
     moderate = [T for T in sizes if T <= 16384] or sizes[:1]
     dtype = plan.dtype or ("float16" if plan.gpu else "float32")
+    # The interpreter takes the Triton kernel on any JAX.
+    backend = "Mosaic GPU" if plan.gpu and not plan.triton else "Triton"
 
     def batch(T: int, copies: int) -> int:
         """The thread's, halved until the card holds that many copies of X."""
@@ -77,13 +80,13 @@ def points(plan: Plan) -> Iterator[Point]:
     ) -> Point:
         usual = {
             "batch": batch(sizes[-1], 3),
-            "backend": "Triton",
+            "backend": backend,
             "dtype": dtype,
             **asdict(tiling),
         }
-        return Point(
-            {"sweep": sweep, "T": T, **usual, **other, "variants": variants}, priority, repeat
-        )
+        params = {"sweep": sweep, "T": T, **usual, **other, "variants": variants}
+        # Compile time against T is one of the thread's results.
+        return Point(params, priority, repeat, side_by_side=sweep != "length")
 
     def against_length(T: int, priority: Priority, repeat: int = 0) -> Point:
         more = [] if plan.gpu else [*unrolled([3], tiling.steps(T)), COPY]
@@ -103,9 +106,9 @@ def points(plan: Plan) -> Iterator[Point]:
     controls = point("controls", T, CONTROLS, Priority.CONTROLS)
     yield from controls.in_parts(5 if plan.gpu else None)
     # Mosaic GPU's interpreter simulates every thread, so it checks a small size and times nothing.
-    yield point(
-        "mosaic", T if plan.gpu else sizes[0], MAIN_CONTROLS, Priority.MOSAIC, backend="Mosaic GPU"
-    )
+    if backend == "Triton":
+        size = T if plan.gpu else sizes[0]
+        yield point("mosaic", size, MAIN_CONTROLS, Priority.MOSAIC, backend="Mosaic GPU")
     for size in reversed(sizes if plan.gpu else moderate):
         yield point("protocol", size, BOTH_LOOPS, Priority.MAIN, batch=batch(size, 9))
     if plan.full:
@@ -127,13 +130,12 @@ def measure(
     part: int = 0,
     **sizes: int,
 ) -> list[Record]:
-    interpret, tiling = jax.default_backend() != "gpu", Tiling(**sizes)
+    machine.require_capability(LEAST_CAPABILITY, f"Pallas's {backend} back end")
+    interpret, tiling = not bench.gpu, Tiling(**sizes)
     shape = (batch, T, tiling.columns)
-    machine.require_capability(CAPABILITIES[backend], f"Pallas's {backend} back end")
-    machine.require_room(
-        2 * batch * T * tiling.columns * jnp.dtype(dtype).itemsize, "X and its output"
-    )
-    x = None if sweep == "protocol" else tile.normal_input(shape, dtype)
+    needs_bytes = 2 * math.prod(shape) * jnp.dtype(dtype).itemsize
+    draw = partial(tile.normal_input, shape, dtype)
+    x = None if sweep == "protocol" else bench.make(draw, needs_bytes, "X and its output")
 
     def kernel(variant: Variant, x: jax.Array) -> jax.Array:
         return KERNELS[backend](tile.program(variant), interpret, tiling)(x)

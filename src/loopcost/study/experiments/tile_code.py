@@ -25,7 +25,9 @@ def points(plan: Plan) -> Iterator[Point]:
 
     def point(sweep: str, card: str, T: int, variants: list[Variant], **other: str) -> Point:
         params = {"sweep": sweep, "card": card, "T": T, **usual, **other, "variants": variants}
-        return Point(params, Priority.COMPILED, env=NO_DEVICE)
+        # Compile time against T is a result, and Mosaic GPU dumps its code through the environment.
+        alone = sweep in ("length", "mosaic")
+        return Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=not alone)
 
     if plan.profile == "smoke" and not plan.resized:
         return
@@ -60,9 +62,9 @@ def measure(
 ) -> list[Record]:
     tiling = tile.Tiling(**sizes)
     x = jax.ShapeDtypeStruct((batch, T, tiling.columns), dtype)
-    return [
-        _compiled.kernel(
-            bench, v, card, partial(timed.KERNELS[backend], tile.program(v), False, tiling), x
-        )
-        for v in variants
-    ]
+
+    def kernel(variant: Variant, x: jax.Array) -> jax.Array:
+        return timed.KERNELS[backend](tile.program(variant), False, tiling)(x)
+
+    jobs = {v: _compiled.kernel(card, partial(kernel, v), x) for v in variants}
+    return bench.attempt_all(jobs, "compiled")

@@ -38,7 +38,7 @@ def points(plan: Plan) -> Iterator[Point]:
         sweep: str, n: int, variants: list[Variant], priority: Priority, repeat: int = 0
     ) -> Point:
         params = {"sweep": sweep, "n": n, **size, "variants": list(dict.fromkeys(variants))}
-        return Point(params, priority, repeat)
+        return Point(params, priority, repeat, side_by_side=True)
 
     if plan.profile == "smoke":
         lengths = depths(plan, (2, 3))

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from loopcost.codegen.explain import explain
-from loopcost.measure.bench import Bench
+from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import _compiled
@@ -40,7 +40,7 @@ def points(plan: Plan) -> Iterator[Point]:
                     LOOPS if plan.full else [PLAIN], plan.unrolls or (2, 4), n
                 )
             params = {"card": card, "n": n, **size, "variants": list(dict.fromkeys(variants))}
-            yield Point(params, Priority.COMPILED, env=NO_DEVICE)
+            yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
 def measure(bench: Bench, card: str, variants: list[Variant], **size: Any) -> list[Record]:
@@ -58,4 +58,5 @@ def measure(bench: Bench, card: str, variants: list[Variant], **size: Any) -> li
             found = found.with_trips({part.name: counts[part.kind] for part in unknown})
         return _compiled.record(found)
 
-    return [bench.attempt(v, partial(work, v), "compiled") for v in variants]
+    jobs = {v: Job(loop.make_step(strategy(v)), loop.args, partial(work, v)) for v in variants}
+    return bench.attempt_all(jobs, "compiled")

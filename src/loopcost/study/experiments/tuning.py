@@ -1,6 +1,8 @@
 """`tune`'s advice, with and without a tight memory limit, scored by an exhaustive search."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from loopcost.loops.setting import Setting
@@ -26,7 +28,8 @@ def points(plan: Plan) -> Iterator[Point]:
                 "n": usual_length(loop),
                 "budget": plan.pick(1, 8, 20 if plan.gpu else 60),
                 "exhaustive": plan.full and not plan.gpu,
-            }
+            },
+            side_by_side=True,
         )
     if plan.full and not plan.gpu:
         yield Point(
@@ -36,7 +39,8 @@ def points(plan: Plan) -> Iterator[Point]:
                 **transformer_size(plan, cpu_batch=2),
                 "budget": 60,
                 "exhaustive": True,
-            }
+            },
+            side_by_side=True,
         )
 
 
@@ -54,27 +58,36 @@ def grid(n: int) -> list[Setting]:
     return settings
 
 
-def _record(name: str, advice: Advice) -> Record:
+def _record(advice: Advice) -> Record:
     best = advice.best
     facts = {
         "limit_bytes": advice.limit_bytes,
         "elapsed_s": advice.elapsed_s,
+        "plain_bytes": advice.candidates[0].temp_bytes,
         "tried": len(advice.candidates),
         "pick": best and best.scan.name,
+        "setting": best and asdict(best.scan),
         "code": best and best.code,
         "verdict": advice.verdict,
         "diagnosis": advice.diagnosis,
     }
-    return Record(name, temp_bytes=best.temp_bytes if best else None, facts=facts)
+    return Record("", temp_bytes=best.temp_bytes if best else None, facts=facts)
 
 
 def measure(bench: Bench, budget: float, exhaustive: bool, **size: Any) -> list[Record]:
     loop = workload(**size)
-    free = tune(loop.make_step, *loop.args, budget=budget, progress=False)
-    limit = TIGHT.get(size["loop"], 0.25) * (free.candidates[0].temp_bytes or 0)
-    tight = tune(loop.make_step, *loop.args, memory=limit, budget=budget, progress=False)
-    records = [_record("advice", free), _record("advice within a limit", tight)]
-    picks = [advice.best.scan for advice in (free, tight) if advice.best]
+
+    def advised(limit: float | None) -> Record:
+        return _record(
+            tune(loop.make_step, *loop.args, memory=limit, budget=budget, progress=False)
+        )
+
+    free = bench.attempt("advice", partial(advised, None))
+    limit = TIGHT.get(size["loop"], 0.25) * (free.facts.get("plain_bytes") or 0)
+    records = [free, bench.attempt("advice within a limit", partial(advised, limit))]
+    picks = [
+        Setting(**record.facts["setting"]) for record in records if record.facts.get("setting")
+    ]
     settings = [Setting(), *picks, *(grid(size["n"]) if exhaustive else [])]
     variants = [Variant(setting.family, **setting.options) for setting in settings]
     return records + bench.compare(scans(loop, variants, AgreesWithFirst(size.get("dtype"))))

@@ -1,0 +1,94 @@
+"""Runs added up: the newest measurement of each point, for each device and version of JAX."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+
+from loopcost import shipped
+from loopcost.measure import store, table
+from loopcost.measure.store import Run, StoredPoint
+from loopcost.study import provenance
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    run: Run
+    point: StoredPoint
+
+    @property
+    def source(self) -> str:
+        """What is compiled for a card does not depend on the host."""
+        device = "compiled" if "card" in self.point.params else self.run.header["machine"]["device"]
+        return f"{device}, JAX {self.run.jax}"
+
+    @property
+    def when(self) -> str:
+        return self.point.finished or str(self.run.header["started"])
+
+    @property
+    def rank(self) -> tuple[bool, str]:
+        """A try in which nothing worked displaces no result."""
+        return any(record.status == "ok" for record in self.point.records), self.when
+
+    def made_by_same_programs(self, other: "_Measurement") -> bool:
+        ours, theirs = ({r.variant: r.program for r in m.point.records} for m in (self, other))
+        return all(ours[label] == theirs[label] for label in ours.keys() & theirs.keys())
+
+
+def _place(measurement: _Measurement) -> tuple[object, ...]:
+    """An order that does not depend on which folder a point is in."""
+    scalars = [
+        (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
+        for name, value in sorted(measurement.point.params.items())
+        if not isinstance(value, list)
+    ]
+    return measurement.source, measurement.point.experiment, scalars
+
+
+def _added_up(runs: Iterable[Run], compiled_only: bool = False) -> list[dict[str, object]]:
+    measurements = [_Measurement(run, point) for run in runs for point in run.points]
+    by_point: dict[tuple[str, ...], list[_Measurement]] = {}
+    for measurement in sorted(measurements, key=lambda m: (_place(m), m.rank)):
+        if "card" in measurement.point.params or not compiled_only:
+            key = measurement.source, *measurement.point.identity[:2]
+            by_point.setdefault(key, []).append(measurement)
+
+    rows = []
+    for tries in by_point.values():
+        newest = tries[-1]
+        # Later tries of a repeat overwrite earlier ones.
+        repeats = {m.point.repeat: m.point for m in tries if m.made_by_same_programs(newest)}
+        about = {"run": newest.source, "folder": str(newest.run.folder), "when": newest.when}
+        rows += [row | about for row in table.of_point(newest.run, dict(sorted(repeats.items())))]
+    return rows
+
+
+def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+    """As `loopcost.results`, added up. Published counts fill in where the runs lack their own."""
+    published = store.read_runs(*shipped.published_runs())
+    own = _added_up(store.read_runs(*folders) if folders else published)
+    rows = [row | {"borrowed": False} for row in own]
+    for row in _added_up(published, compiled_only=True) if folders else ():
+        rows.append(row | {"run": f"published, {row['run']}", "borrowed": True})
+    _run_in.cache_clear()
+    return table.tidy(rows)
+
+
+@cache
+def _run_in(folder: str) -> Run:
+    return store.read_runs(Path(folder))[0]
+
+
+def verdicts(rows: pd.DataFrame) -> dict[provenance.Verdict, set[str]]:
+    """The commits at which these rows were measured, by whether their programs are today's."""
+    found: dict[provenance.Verdict, set[str]] = {}
+    for folder, some in rows.groupby("folder"):
+        run, shown = _run_in(folder), set(zip(some.experiment, some.point, strict=True))
+        points = [point for point in run.points if point.identity[:2] in shown]
+        for point, verdict in zip(points, provenance.check(run, points), strict=True):
+            found.setdefault(verdict, set()).add(point.commit or "")
+    return found
