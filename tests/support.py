@@ -30,6 +30,13 @@ def temp_bytes(function, *args):
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def least_named(attempt):
+    """The limit that the error of one too low says can be met."""
+    with pytest.raises(ValueError, match="the least that it can meet") as error:
+        attempt()
+    return int(re.findall(r"([\d,]+) bytes", str(error.value))[-1].replace(",", ""))
+
+
 def missing(reason):
     """Skip for want of a tool, except in CI, which installs them all."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

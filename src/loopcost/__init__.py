@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from loopcost import pallas
     from loopcost.codegen.explain import explain
     from loopcost.loops.scan import scan
+    from loopcost.loops.while_loop import while_loop
     from loopcost.loops.with_scan import with_scan
     from loopcost.measure.race import race
     from loopcost.measure.results import results
     from loopcost.tuning.search import tune
 
-__all__ = ["explain", "pallas", "race", "results", "scan", "tune", "with_scan"]
+__all__ = ["explain", "pallas", "race", "results", "scan", "tune", "while_loop", "with_scan"]
 
 _HOMES = {
     "explain": "codegen.explain",
@@ -26,6 +27,7 @@ _HOMES = {
     "results": "measure.results",
     "scan": "loops.scan",
     "tune": "tuning.search",
+    "while_loop": "loops.while_loop",
     "with_scan": "loops.with_scan",
 }
 _STARTED = time.monotonic()

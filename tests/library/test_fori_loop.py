@@ -105,7 +105,7 @@ def test_bad_arguments_name_the_cause(upper, unroll, error, cause):
 
 
 def test_only_the_interpreter_outlives_the_triton_back_end(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 12, 2))
+    monkeypatch.setattr("loopcost.loops.compat.HAS_TRITON", False)
     assert triton_params(interpret=True) is None
     with pytest.raises(NotImplementedError, match=r"needs JAX 0\.12\.1 or older"):
         triton_params(interpret=False)

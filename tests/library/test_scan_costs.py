@@ -11,7 +11,7 @@ from jax import lax
 
 import loopcost
 from loopcost.loops import revolve
-from loopcost.loops.nested import levels
+from loopcost.loops.schedules.nested import levels
 from loopcost.workloads import recurrent
 
 

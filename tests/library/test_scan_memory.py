@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, temp_bytes
+from support import assert_close, least_named, temp_bytes
 
 import loopcost
 from loopcost.loops import compat
@@ -24,7 +24,7 @@ def test_the_limit_is_kept_and_the_gradient_is_the_same(make, share):
     loop = make()
     limit = share * held(loop, lax.scan)
     ours = jax.jit(loop.make_step(partial(loopcost.scan, memory=limit)))
-    assert 0.5 * limit < temp_bytes(ours, *loop.args) <= 1.1 * limit
+    assert 0.4 * limit < temp_bytes(ours, *loop.args) <= limit
     assert_close(ours(*loop.args), jax.jit(loop.make_step(lax.scan))(*loop.args), rtol=2e-2)
 
 
@@ -49,10 +49,8 @@ def test_forward_passes(share, most):
 @pytest.mark.parametrize("options", [{}, {"checkpoint": "nested"}, {"hoist": True}], ids=str)
 def test_a_limit_that_cannot_be_met_names_one_that_can(options):
     loop = recurrent.mlp(97, 32, 128)
-    with pytest.raises(ValueError, match="the least that it can meet") as error:
-        held(loop, partial(loopcost.scan, memory="1 kB", **options))
-    least = int(re.findall(r"([\d,]+) bytes", str(error.value))[-1].replace(",", ""))
-    assert held(loop, partial(loopcost.scan, memory=least, **options)) <= 1.1 * least
+    least = least_named(lambda: held(loop, partial(loopcost.scan, memory="1 kB", **options)))
+    assert held(loop, partial(loopcost.scan, memory=least, **options)) <= least
     with pytest.raises(ValueError, match="the least"):
         held(loop, partial(loopcost.scan, memory=least - 1, **options))
 

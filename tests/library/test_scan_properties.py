@@ -1,5 +1,6 @@
 """Bodies put together at random from what has gone wrong before, against `lax.scan`."""
 
+import warnings
 from functools import partial
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support import assert_close, temp_bytes
+from support import least_named, temp_bytes
 
 import loopcost
 
@@ -16,6 +17,8 @@ WIDTH = 32
 INGREDIENTS = [
     "weights in the carry", "ring buffer", "tape", "ignored norm", "clock", "keys", "stencil",
     "forwarded x", "output head", "cond", "custom rule", "running statistic", "linear",
+    "scaled weights", "cast weights", "rule on a weight", "inner checkpoint", "frozen encoder",
+    "derived field", "every state", "inner scan",
 ]  # fmt: skip
 OPTIONS = [
     {"checkpoint": "step", "unroll": 3},
@@ -24,7 +27,8 @@ OPTIONS = [
     {"checkpoint": "binomial", "hoist": True},
     {"hoist": True},
     {"hoist": True, "unroll": 2, "block": 5},
-    {"memory": "400 kB", "unroll": 2},
+    {"hoist": True, "checkpoint": "none"},
+    {"checkpoint": "none", "unroll": 2},
 ]
 
 
@@ -39,7 +43,23 @@ clipped.defvjp(lambda h: (h, None), lambda _, ct: (jnp.clip(ct, -0.05, 0.05),))
 def loss(parts, reverse, scan, w, h, xs):
     def step(c, given):
         (x, i), c, y = given, dict(c), {}
-        drive = (c["w"] if "weights in the carry" in parts else w) @ c["h"] + x
+        weights = c["w"] if "weights in the carry" in parts else w
+        if "scaled weights" in parts:
+            weights = weights / jnp.sqrt(1 + (weights**2).sum(0))
+        if "cast weights" in parts:
+            weights = weights.astype("bfloat16").astype("float32")
+        if "rule on a weight" in parts:
+            weights = clipped(weights)
+        drive = weights @ c["h"] + x
+        if "frozen encoder" in parts:
+            drive += jax.nn.relu(lax.stop_gradient(x)[:, None] * jnp.arange(200.0)).mean(1) / 100
+        if "inner checkpoint" in parts:
+            drive += jax.checkpoint(lambda d: jnp.sin(d[:, None] * jnp.arange(20.0)).mean(1))(drive)
+        if "inner scan" in parts:
+            drive = scan(lambda d, _: (jnp.sin(d), None), drive, length=12)[0]
+        if "derived field" in parts:
+            c["derived"] = jnp.tanh(jnp.outer(drive, drive))
+            drive += 0.1 * c["derived"].mean(0)
         if "ring buffer" in parts:
             drive += 0.1 * c["ring"][(i + 1) % 64]
             c["ring"] = c["ring"].at[i % 64].set(c["h"])
@@ -66,28 +86,68 @@ def loss(parts, reverse, scan, w, h, xs):
             y["x"] = x
         if "output head" in parts:
             y["score"] = jax.nn.logsumexp(w @ c["h"])
+        if "every state" in parts:
+            y["state"] = jnp.sin(c["h"])
         return c, y
 
     init = {"h": h, "w": w, "t": 0.0, "norm": 0.0, "scale": 0.0, "key": jax.random.key(0)}
-    init |= {"ring": jnp.ones((64, WIDTH)), "tape": jnp.zeros_like(xs)}
+    init |= {"ring": jnp.ones((64, WIDTH)), "tape": jnp.zeros_like(xs), "derived": 0 * w}
     c, ys = scan(step, init, (xs, jnp.arange(len(xs))), reverse=reverse)
-    return c["h"].sum() + c["tape"].mean() + sum(y.mean() for y in ys.values())
+    return c["h"].sum() + c["tape"].mean() + sum((y**2).mean() for y in ys.values())
 
 
-@settings(max_examples=12)
-@given(st.integers(0, 2**32))
-def test_values_gradients_and_memory(seed):
+def random_gradient(seed, without=()):
+    """A function from a scan to a jitted gradient, its arguments, a generator, and a tolerance."""
     rng = np.random.default_rng(seed)
-    parts = {name for name in INGREDIENTS if rng.random() < 0.3}
-    n, options = rng.choice([2, 17, 96, 211]), OPTIONS[rng.integers(len(OPTIONS))]
-    shapes = (WIDTH, WIDTH), (WIDTH,), (n, WIDTH)
+    parts = {name for name in INGREDIENTS if rng.random() < 0.25} - set(without)
+    shapes = (WIDTH, WIDTH), (WIDTH,), (rng.choice([2, 17, 96, 211]), WIDTH)
     args = [rng.normal(size=shape).astype("float32") / 10 for shape in shapes]
     wrt, reverse = [(0,), (1,), (2,), (0, 1, 2)][rng.integers(4)], bool(rng.integers(2))
+    print(sorted(parts), len(args[2]), wrt)
 
     def gradient(scan):
         return jax.jit(jax.value_and_grad(partial(loss, parts, reverse, scan), wrt))
 
+    # Where a cotangent is cast, a change in its last bit can move it by a bit of the narrow type.
+    return gradient, args, rng, 2e-2 if "cast weights" in parts else 2e-4
+
+
+def checkpointed(f, *args, **options):
+    return lax.scan(jax.checkpoint(f), *args, **options)
+
+
+def assert_same_but_for_rounding(found, expected, share):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - b) <= share * np.linalg.norm(b) + 1e-6
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 2**32))
+def test_the_gradient_is_the_same_and_the_default_is_never_larger(seed):
+    gradient, args, rng, rounding = random_gradient(seed)
+    options = OPTIONS[rng.integers(len(OPTIONS))]
     plain, default = gradient(lax.scan), gradient(loopcost.scan)
     for ours in (default, gradient(partial(loopcost.scan, **options))):
-        assert_close(ours(*args), plain(*args))
-    assert temp_bytes(default, *args) <= 1.1 * temp_bytes(plain, *args), (parts, n, wrt)
+        assert_same_but_for_rounding(ours(*args), plain(*args), rounding)
+    stock = min(temp_bytes(plain, *args), temp_bytes(gradient(checkpointed), *args))
+    assert temp_bytes(default, *args) <= 1.1 * stock
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 2**32))
+def test_the_least_is_true_and_every_larger_limit_holds(seed):
+    # An output that is only an input never enters the loop, so what the loss does with it is the
+    # rest of the step. No limit covers that, or the gradient of `xs`.
+    gradient, args, rng, rounding = random_gradient(seed, without=["forwarded x"])
+    options = [{}, {}, {"unroll": 3}, {"hoist": True}, {"block": 2}][rng.integers(5)]
+
+    def within(limit):
+        return gradient(partial(loopcost.scan, memory=limit, **options))
+
+    gradients = jax.tree.leaves(jax.eval_shape(gradient(lax.scan), *args)[1])
+    gradient_of_xs = args[2].nbytes if gradients[-1].shape == args[2].shape else 0
+    least = least_named(lambda: temp_bytes(within(1), *args))
+    for limit in (least, int(least * 40 ** rng.random())):
+        with warnings.catch_warnings(action="error"):
+            assert temp_bytes(within(limit), *args) <= limit + gradient_of_xs
+    assert_same_but_for_rounding(within(limit)(*args), gradient(lax.scan)(*args), rounding)

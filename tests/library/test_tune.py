@@ -1,5 +1,8 @@
 """`loopcost.tune` keeps its promises. Which candidate is fastest is left to the benchmark."""
 
+import re
+import time
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,13 +12,15 @@ from jax import lax
 from support import needs_nnx
 
 import loopcost
-from loopcost.loops.options import parse_bytes
+from loopcost.loops.sizes import parse_bytes
+from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
 from loopcost.measure import timing
 from loopcost.measure.statistics import Ratio
-from loopcost.tuning import candidates
+from loopcost.tuning import candidates, search
 from loopcost.tuning.advice import Advice, Candidate
-from loopcost.tuning.step import Call
+from loopcost.tuning.candidates import BINOMIAL, PLAIN, STEP, STOCK
+from loopcost.tuning.step import Call, Step
 from loopcost.workloads import small
 
 LONG_ENOUGH = 600
@@ -25,7 +30,7 @@ LONG_ENOUGH = 600
 def basics_only(monkeypatch):
     """A search that ends by itself, so that no test depends on the machine's speed."""
     monkeypatch.setattr(candidates, "ladders", lambda call: [])
-    monkeypatch.setattr("loopcost.tuning.search.MAX_ROUNDS", 5)
+    monkeypatch.setattr("loopcost.tuning.finals.MAX_ROUNDS", 5)
 
 
 def make_step(scan):
@@ -73,7 +78,7 @@ def test_where_checkpoints_raise_memory_the_advice_still_fits(basics_only, monke
     loop = small.row_updates(300)
     limit = 1.5 * timing.build(loop.make_step(lax.scan), loop.args).temp_bytes
     advice = loopcost.tune(loop.make_step, *loop.args, memory=limit, budget=LONG_ENOUGH)
-    assert advice.best.scan == Setting()
+    assert advice.best.setting == PLAIN
     assert advice.table.temp_bytes.max() > limit
 
 
@@ -81,7 +86,7 @@ def test_a_wrong_candidate_is_never_advised_and_a_tie_goes_to_the_simplest(
     basics_only, monkeypatch
 ):
     def make_step(scan):
-        error = getattr(scan, "checkpoint", "") == "step"
+        error = scan == Written(STEP)
         return lambda x: scan(lambda h, _: (h / 2, None), x, length=20)[0] + error
 
     def sample(program, calls):
@@ -144,24 +149,25 @@ def test_sizes_as_people_type_them(text, size):
 @pytest.mark.parametrize(
     ("setting", "temp_bytes", "speedup", "limit"),
     [
-        (Setting(unroll=4), 1000, 2.0, "Overhead per step"),
-        (Setting("step"), 100, 2.0, "Saved residuals"),
-        (Setting("step"), 990, 2.0, "The body"),
-        (Setting(unroll=4), 1000, 1.05, "The body"),
+        (Setting("lax.scan", unroll=4), 1000, 2.0, "Overhead per step"),
+        (STEP, 100, 2.0, "Saved residuals"),
+        (STEP, 990, 2.0, "The body"),
+        (Setting("lax.scan", unroll=4), 1000, 1.05, "The body"),
+        (STEP, 1000, 1.05, "These timings do not show"),
     ],
 )
 def test_the_diagnosis_follows_the_measurements(setting, temp_bytes, speedup, limit):
-    plain = Candidate(Setting(), "", temp_bytes=1000, seconds=1.0)
+    plain = Candidate(PLAIN, "", temp_bytes=1000, seconds=1.0)
     best = Candidate(setting, "", temp_bytes=temp_bytes, speedup=Ratio(*[speedup] * 3))
     assert Advice(best, [plain, best], None, 100, 1.0).diagnosis.startswith(limit)
 
 
 def test_stock_jax_wins_a_tie(basics_only, monkeypatch):
     monkeypatch.setattr(timing.Program, "sample", lambda program, calls: 1.0)
-    limit = timing.build(make_step(Setting("stock")), ARGS).temp_bytes
+    limit = timing.build(make_step(Written(STOCK)), ARGS).temp_bytes
     advice = loopcost.tune(make_step, *ARGS, memory=limit, budget=LONG_ENOUGH, progress=False)
     assert advice.best.code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
-    assert any(candidate.scan.memory for candidate in advice.candidates)
+    assert any(candidate.setting.memory for candidate in advice.candidates)
 
 
 @needs_nnx
@@ -206,7 +212,7 @@ def test_a_spent_budget_says_so():
 
 def test_slots_are_sized_by_the_scan_that_holds_the_memory():
     calls = [Call(5000, 4, ""), Call(100, 400_000, "")]
-    assert candidates.smaller(Setting("binomial"), calls, 9 * 400_000).slots == 4
+    assert candidates.smaller(BINOMIAL, calls, 9 * 400_000).slots == 4
 
 
 @pytest.mark.codegen
@@ -235,3 +241,65 @@ def test_advice_for_a_card_says_what_it_left_out_and_when_no_scan_can_help():
 
     assert "not counted: fft" in verdict(8, budget=0.01)
     assert "outputs alone take 16.0 GiB of its 15 GiB" in verdict(4096, budget=LONG_ENOUGH)
+
+
+def advice_from_noise(slowdowns, seed, noise):
+    """The race alone, among candidates whose true times are known."""
+    rng, found = (
+        np.random.default_rng(seed),
+        search._Search(Step(make_step, ARGS), None, time.monotonic(), LONG_ENOUGH, lambda _: None),
+    )
+    found._round = lambda running: {s: slowdowns[s] * rng.lognormal(0, noise) for s in running}
+    found.rough_s = {s: 1e-3 * seconds for s, seconds in found._round(slowdowns).items()}
+    found.tried = {s: Candidate(s, "", temp_bytes=1, seconds=t) for s, t in found.rough_s.items()}
+    return found.race()
+
+
+EQUALS = dict.fromkeys([PLAIN, STOCK, STEP, BINOMIAL, *(Setting(unroll=k) for k in (1, 2, 4))], 1.0)
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.5])
+def test_noise_alone_seldom_brings_a_change(noise):
+    advised = [advice_from_noise(EQUALS, seed, noise).best.setting for seed in range(20)]
+    assert advised.count(PLAIN) >= 19
+
+
+def test_a_real_gain_is_advised_and_a_doubtful_one_is_named():
+    advice = advice_from_noise(EQUALS | {STEP: 0.85}, 0, noise=0.1)
+    assert advice.best.setting == STEP and advice.best.speedup.low > 1.03
+    verdicts = [advice_from_noise(EQUALS | {STEP: 0.93}, seed, 0.25).verdict for seed in range(5)]
+    assert any(v.startswith("Keep plain") and "could not tell whether" in v for v in verdicts)
+
+
+def test_it_says_what_it_did_not_try_and_what_would_finish():
+    advice = loopcost.tune(make_step, *ARGS, budget=1e-3, progress=False)
+    assert re.search(
+        r"tried 1 of \d+ settings, with unroll 1\. Not tried: loopcost", advice.coverage
+    )
+    assert advice.needs_s > advice.elapsed_s and "would finish" in advice.coverage
+    assert "unroll" not in advice.diagnosis and "budget ended" in advice.verdict
+
+
+def test_a_while_loop_is_tuned_for_unroll_and_memory(monkeypatch):
+    def make_step(loop):
+        def loss(w):
+            def body(c):
+                return c[0] + 1, jnp.tanh(w * c[1] + 0.1)
+
+            return loop(lambda c: c[0] < 50, body, (0, jnp.ones(2048)), max_steps=900)[1].sum()
+
+        return jax.grad(loss)
+
+    monkeypatch.setattr(timing.Program, "sample", lambda program, calls: 1.0)
+    advice = loopcost.tune(make_step, 0.5, memory="300 kB", budget=LONG_ENOUGH, progress=False)
+    assert advice.best.code == "loopcost.while_loop(cond, body, init, max_steps=900, memory=300000)"
+    assert advice.best.temp_bytes <= 300_000 < advice.candidates[0].temp_bytes
+
+    def pasted(cond, body, init, max_steps):
+        return eval(advice.best.code)
+
+    assert make_step(pasted)(0.5) == pytest.approx(make_step(advice.best.scan)(0.5))
+    free = loopcost.tune(make_step, 0.5, budget=LONG_ENOUGH, progress=False)
+    assert {2, 4} <= {c.setting.unroll for c in free.candidates} and set(free.table.status) == {
+        "ok"
+    }

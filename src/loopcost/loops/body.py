@@ -7,6 +7,7 @@ and an output that merely forwards an input is gone.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,12 +24,23 @@ class State(NamedTuple):
 
     position: jax.Array
     carry: Leaves
-    links: Leaves
-    """Those of `Body.inputs` that are differentiated. Never read, so never stored."""
+    tapped: Leaves
+    """Those of `Body.inputs` that are differentiated. Each step taps their derivatives, and never
+    reads their values, so no checkpoint stores them."""
 
 
 def row(array: jax.Array, index: Any) -> jax.Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def fence(leaves: Leaves, least_rank: int = 1) -> Leaves:
+    """A barrier on each array of floats, so that XLA fuses nothing across it."""
+
+    def fenced(leaf: jax.Array) -> jax.Array:
+        is_worth_it = differentiable(jax.typeof(leaf)) and jnp.ndim(leaf) >= least_rank
+        return lax.optimization_barrier(leaf) if is_worth_it else leaf
+
+    return jax.tree.map(fenced, leaves)
 
 
 def _gather(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -36,23 +48,29 @@ def _gather(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@jax.custom_jvp
-def _tap(link: jax.Array, value: jax.Array, first: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """Give `value` the derivative of `link`, or of as many rows of it from `first` on.
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tap(
+    fenced: bool, whole: jax.Array, value: jax.Array, first_row: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Give `value` the derivative of `whole`, or of as many rows of it from `first_row` on.
 
     A value differentiated through a closure costs a gradient of its full size in each level of
     loop. Threaded through the steps it has one, which is updated in place.
     """
-    return link, value
+    return whole, value
 
 
 @_tap.defjvp
-def _tap_jvp(primals: Any, tangents: Any) -> Any:
-    link, value, first = primals
-    part = whole = tangents[0]
-    if first is not None:
-        part = _gather(whole, first + jnp.arange(len(value), dtype=first.dtype))
-    return (link, value), (whole, part)
+def _tap_jvp(fenced: bool, primals: Any, tangents: Any) -> Any:
+    whole, value, first_row = primals
+    d_value = d_whole = tangents[0]
+    if first_row is not None:
+        d_value = _gather(d_whole, first_row + jnp.arange(len(value), dtype=first_row.dtype))
+    elif fenced and jnp.ndim(whole) > 1:
+        # Without it, XLA's CPU back end merges the outer products that several steps add to a
+        # weight's gradient into one kernel, which it then fails to vectorize.
+        d_whole = lax.optimization_barrier(d_whole)
+    return (whole, value), (d_whole, d_value)
 
 
 @dataclass(frozen=True)
@@ -81,10 +99,7 @@ class Body:
         return replace(self, consts=inputs[: len(self.consts)], xs=inputs[len(self.consts) :])
 
     def fence(self, carry: Leaves) -> Leaves:
-        def fenced(leaf: jax.Array) -> bool:
-            return self.fenced and differentiable(jax.typeof(leaf)) and jnp.ndim(leaf) > 0
-
-        return [lax.optimization_barrier(leaf) if fenced(leaf) else leaf for leaf in carry]
+        return fence(carry) if self.fenced else carry
 
     def __call__(self, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
         """As the function that `lax.scan` takes."""
@@ -102,17 +117,17 @@ class Body:
 
     def fetch(self, state: State, count: int) -> tuple[State, "Body"]:
         """The state `count` steps on, its carry aside, and the body of those steps alone."""
-        start = state.position - (count - 1) * self.reverse
-        links, values = [], []
-        for i, (link, value) in enumerate(zip(state.links, self.inputs, strict=True)):
-            first = None if i < len(self.consts) else start
-            if first is not None:
-                value = lax.dynamic_slice_in_dim(value, first, count, allow_negative_indices=False)
-            if link is not None:
-                link, value = _tap(link, value, first)
-            links.append(link)
+        start = state.position - (count - 1) if self.reverse else state.position
+        tapped, values = [], []
+        for i, (whole, value) in enumerate(zip(state.tapped, self.inputs, strict=True)):
+            first_row = None if i < len(self.consts) else start
+            if first_row is not None:
+                value = lax.dynamic_slice_in_dim(value, start, count, allow_negative_indices=False)
+            if whole is not None:
+                whole, value = _tap(self.fenced, whole, value, first_row)
+            tapped.append(whole)
             values.append(value)
-        after = State(state.position + count * self.stride, state.carry, links)
+        after = State(state.position + count * self.stride, state.carry, tapped)
         return after, replace(self.reading(values), length=count)
 
     def step(self, state: State) -> tuple[State, Leaves]:

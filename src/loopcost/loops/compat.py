@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.extend import core, source_info_util
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 if TYPE_CHECKING:
     from jax.pallas import CompilerParams
@@ -68,6 +68,34 @@ def opened(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def shaped_like(aval: Any) -> jax.ShapeDtypeStruct:
+    """A stand-in for a value of this type, to trace with."""
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        sharding=sharding,
+        weak_type=aval.weak_type,
+        manual_axis_type=aval.manual_axis_type,
+    )
+
+
+def retraced(function: Callable[..., list[Any]], like: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """`function`, traced for the inputs of another jaxpr."""
+    return jax.make_jaxpr(function)(*map(shaped_like, like.in_avals))
+
+
+def pruned(jaxpr: core.Jaxpr, wanted: Sequence[bool] | None = None) -> core.Jaxpr:
+    """The same inputs, and only the work that the `wanted` outputs need. By default, all are."""
+    wanted = [True] * len(jaxpr.outvars) if wanted is None else wanted
+    return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
+
+
+def inputs_read(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> list[bool]:
+    """Which inputs the `wanted` outputs need."""
+    return list(partial_eval.dce_jaxpr(jaxpr, list(wanted))[1])
+
+
 @contextmanager
 def place_of(eqn: core.JaxprEqn) -> Iterator[None]:
     """The names, source lines and mesh that an equation was traced with."""
@@ -119,14 +147,20 @@ def has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
     return any("custom_vjp" in name or "hi_primitive" in name for name in names)
 
 
-def unrepeatable(jaxpr: core.Jaxpr) -> str | None:
+def has_checks(part: core.ClosedJaxpr | core.JaxprEqn) -> bool:
+    return any(type(effect).__name__ == "ErrorEffect" for effect in part.effects)
+
+
+def unrepeatable(closed: core.ClosedJaxpr) -> str | None:
     """An effect that must not happen twice, in words. A jaxpr has those of all that it calls."""
-    for name in sorted(type(effect).__name__ for effect in jaxpr.effects):
+    # A ref that only a backward rule writes to shows as no effect yet.
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in closed.in_avals):
+        return "a ref"
+    for name in sorted(type(effect).__name__ for effect in closed.effects):
+        if any(word in name for word in ("Read", "Write", "Accum", "Mutable")):
+            return "a ref"
         if name not in _SAFE_TO_REPLAY:
-            on_ref = any(word in name for word in ("Read", "Write", "Accum", "Mutable"))
-            return (
-                "a ref" if on_ref else "an io_callback" if "IO" in name else f"an effect ({name})"
-            )
+            return "an io_callback" if "IO" in name else f"an effect ({name})"
     return None
 
 

@@ -1,7 +1,7 @@
 """Evaluating jaxprs, and finding out which values a derivative reaches."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from loopcost.loops import compat
 
 Leaves = list[Any]
 """Arrays, or None in the place of one that is left out."""
+Result = TypeVar("Result")
 Mask = Sequence[bool]
 Rule = Callable[[core.JaxprEqn, Leaves], Leaves]
 
@@ -37,11 +38,26 @@ def evaluate(closed: Any, args: Sequence[Any], rule: Rule = compat.bind) -> Leav
     return read(run(jaxpr.eqns, env, rule), jaxpr.outvars)
 
 
+def intercepted(loop: Callable[[], Result], rule: Rule) -> Result:
+    """The result of one of JAX's loops, which traces and checks the body, while `rule` runs it."""
+    traced, shape = jax.make_jaxpr(lambda: loop(), return_shape=True)()
+    out = evaluate(traced, [], rule)
+    # An output that forwards an input may be a constant of the trace, and so not yet an array.
+    out = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in out]
+    return jax.tree.unflatten(jax.tree.structure(shape), out)
+
+
+def variables(atoms: Iterable[core.Var | core.Literal]) -> list[core.Var]:
+    """Each once, without the literals."""
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
+
+
 def differentiable(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
-def only(mask: Mask, values: Sequence[Any]) -> Leaves:
+def keep_only(mask: Mask, values: Sequence[Any]) -> Leaves:
+    """`values`, with None in the places that `mask` does not mark."""
     return [value if kept else None for kept, value in zip(mask, values, strict=True)]
 
 
@@ -58,6 +74,12 @@ def present(values: Sequence[Any]) -> list[bool]:
 def fill(holes: Sequence[Any], values: Sequence[Any]) -> Leaves:
     """`holes`, with each None taken from `values`."""
     return [value if hole is None else hole for hole, value in zip(holes, values, strict=True)]
+
+
+def add(first: Leaves, second: Leaves) -> Leaves:
+    """Sums of derivatives, where None is zero."""
+    pairs = zip(first, second, strict=True)
+    return [b if a is None else a if b is None else a + b for a, b in pairs]
 
 
 def nonzero(derivatives: Sequence[Any]) -> Leaves:
@@ -97,10 +119,10 @@ def jvp(
     def varied(some: Leaves) -> tuple[Leaves, Leaves]:
         out = function(fill(some, primals))
         mask = perturbed(out)
-        return only(mask, out), only([not flag for flag in mask], out)
+        return keep_only(mask, out), keep_only([not flag for flag in mask], out)
 
     some, out, rest = jax.jvp(
-        varied, (only(present(tangents), primals),), (tangents,), has_aux=True
+        varied, (keep_only(present(tangents), primals),), (tangents,), has_aux=True
     )
     return fill(some, rest), out
 

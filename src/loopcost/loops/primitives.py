@@ -1,6 +1,10 @@
 """Small primitives that a derivative rule needs, and JAX does not have."""
 
-from collections.abc import Callable, Sequence
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -11,38 +15,52 @@ from jax.interpreters import ad, batching, mlir
 from loopcost.loops import compat
 from loopcost.loops.jaxprs import Leaves, differentiable
 
-Axes = Sequence[int | None]
 
-
-def _refuse(what: str) -> Callable[..., NoReturn]:
-    """JAX would refuse too, but in terms of a `while_loop` that the user never wrote."""
-
-    def rule(*_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            f"loopcost.scan with checkpoint='binomial' (which a tight memory= also chooses) does "
-            f"not support {what}; use checkpoint='nested'"
-        )
-
-    return rule
+def _primitive(name: str, compute: Callable[..., jax.Array]) -> core.Primitive:
+    """One whose result has the type of its only operand."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda aval, **_: aval)
+    primitive.def_impl(compute)
+    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
+    return primitive
 
 
 def _identity(name: str) -> core.Primitive:
-    primitive = core.Primitive(name)
-    primitive.def_abstract_eval(lambda aval: aval)
-    primitive.def_impl(lambda value: value)
-    mlir.register_lowering(primitive, lambda _, value: [value])
-    batching.primitive_batchers[primitive] = lambda args, axes: (
-        primitive.bind(jnp.moveaxis(args[0], axes[0], 0)),
+    primitive = _primitive(name, lambda value, **_: value)
+    batching.primitive_batchers[primitive] = lambda args, axes, **params: (
+        primitive.bind(jnp.moveaxis(args[0], axes[0], 0), **params),
         0,
     )
     return primitive
 
 
+def _refuse(*_: object, refusal: str) -> NoReturn:
+    raise TypeError(refusal)
+
+
 _front, _last_derivative = _identity("batch_first"), _identity("last_reverse_derivative")
 ad.deflinear2(_front, lambda cotangent, _: [cotangent])
 _untransposable = _identity("untransposable")
-ad.deflinear2(_untransposable, _refuse("reverse mode over reverse mode"))
-ad.defjvp(_last_derivative, lambda tangent, _: _untransposable.bind(tangent))
+ad.deflinear2(_untransposable, _refuse)
+ad.defjvp(_last_derivative, lambda tangent, _, **params: _untransposable.bind(tangent, **params))
+
+_any_lane = _primitive("any_lane", lambda flag: flag)
+batching.primitive_batchers[_any_lane] = lambda args, axes: (_any_lane.bind(args[0].any()), None)
+_this_lane = _primitive("this_lane", jnp.ones_like)
+batching.primitive_batchers[_this_lane] = lambda args, axes: (args[0], axes[0])
+
+
+def any_lane(flag: jax.Array) -> jax.Array:
+    """Whether `flag` holds in any lane of the `vmap`s around it. The result is never batched."""
+    return _any_lane.bind(flag)
+
+
+def this_lane(flag: jax.Array) -> jax.Array:
+    """`flag`, where it is known to hold in some lane.
+
+    Outside `vmap` that makes it the constant True, and XLA drops whatever selects by it.
+    """
+    return _this_lane.bind(flag)
 
 
 def batch_first(tree: Any) -> Any:
@@ -54,80 +72,52 @@ def batch_first(tree: Any) -> Any:
     return jax.tree.map(lambda x: _front.bind(x) if compat.is_plain(x) else x, tree)
 
 
-def forward_mode_only(tree: Any) -> Any:
-    """The same values, which refuse to be differentiated in reverse."""
+def forward_mode_only(tree: Any, refusal: str) -> Any:
+    """The same values, which refuse to be differentiated in reverse.
+
+    JAX would refuse too, but in terms of a `lax.while_loop` that the user never wrote.
+    """
 
     def marked(x: jax.Array) -> jax.Array:
-        return _last_derivative.bind(x) if differentiable(x) and compat.is_plain(x) else x
+        can_be_marked = differentiable(x) and compat.is_plain(x)
+        return _last_derivative.bind(x, refusal=refusal) if can_be_marked else x
 
     return jax.tree.map(marked, tree)
 
 
-def refusing_a_derivative(value: jax.Array, error: Exception) -> jax.Array:
-    """The same value, which raises `error` if it is ever differentiated."""
-    identity = jax.custom_jvp(lambda x: x)
+def on_a_derivative(operands: Leaves, act: Callable[[], None]) -> Leaves:
+    """The same operands, which call `act` if they are ever differentiated."""
+    identity = jax.custom_jvp(lambda leaf: leaf)
 
     @identity.defjvp
-    def _(*_: object) -> NoReturn:
+    def _(primals: Leaves, tangents: Leaves) -> tuple[jax.Array, jax.Array]:
+        act()
+        return primals[0], tangents[0]
+
+    def watched(leaf: object) -> bool:
+        if not isinstance(leaf, jax.core.Tracer):
+            return False
+        aval = jax.typeof(leaf)
+        return isinstance(aval, jax.core.ShapedArray) and differentiable(aval)
+
+    return [identity(leaf) if watched(leaf) else leaf for leaf in operands]
+
+
+def refusing_a_derivative(operands: Leaves, error: Exception) -> Leaves:
+    def refuse() -> NoReturn:
         raise error
 
-    return identity(value)
+    return on_a_derivative(operands, refuse)
 
 
-_linear = core.Primitive("known_by_its_transpose")
-_linear.multiple_results = True
+def warning_of_a_derivative(operands: Leaves, text: str) -> Leaves:
+    return on_a_derivative(operands, partial(warn, text))
 
 
-def by_transpose(
-    transpose: Callable[[Leaves, Leaves], Leaves], saved: Leaves, outputs: Leaves, tangents: Leaves
-) -> Leaves:
-    """The tangents of `outputs`, under a linear map of which only the transpose can be computed.
-
-    `transpose(saved, cotangents)` takes None for a zero. Unlike what `custom_vjp` leaves in a
-    derivative, this can be batched.
-    """
-    counts = len(saved), len(outputs)
-    return _linear.bind(*saved, *outputs, *tangents, transpose=transpose, counts=counts)
-
-
-def _groups(operands: Sequence[Any], counts: tuple[int, int]) -> tuple[Leaves, Leaves, Leaves]:
-    first, second = counts[0], sum(counts)
-    return list(operands[:first]), list(operands[first:second]), list(operands[second:])
-
-
-def _transpose(
-    cotangents: Leaves, *operands: Any, transpose: Callable[..., Leaves], counts: tuple[int, int]
-) -> Leaves:
-    saved, _, tangents = _groups(operands, counts)
-    found = transpose(saved, [None if isinstance(ct, ad.Zero) else ct for ct in cotangents])
-    pairs = zip(found, tangents, strict=True)
-    return [None] * sum(counts) + [ct if ad.is_undefined_primal(t) else None for ct, t in pairs]
-
-
-def _batch(
-    operands: Leaves, axes: Axes, transpose: Callable[..., Leaves], counts: tuple[int, int]
-) -> tuple[Leaves, Axes]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    saved_axes, output_axes, tangent_axes = _groups(axes, counts)
-
-    def batched(saved: Leaves, cotangents: Leaves) -> Leaves:
-        # What the batch shares is pulled back by each member, so each gets a share.
-        pairs = zip(cotangents, output_axes, strict=True)
-        shares = [ct / size if ct is not None and axis is None else ct for ct, axis in pairs]
-        found = jax.vmap(transpose, (saved_axes, output_axes), axis_size=size)(saved, shares)
-        return [
-            None if ct is None else ct.sum(0) if axis is None else jnp.moveaxis(ct, 0, axis)
-            for ct, axis in zip(found, tangent_axes, strict=True)
-        ]
-
-    return _linear.bind(*operands, transpose=batched, counts=counts), output_axes
-
-
-_linear.def_abstract_eval(
-    lambda *avals, transpose, counts: [a.to_tangent_aval() for a in _groups(avals, counts)[1]]
-)
-_linear.def_impl(_no_forward_mode := _refuse("forward mode (jvp, jacfwd)"))
-mlir.register_lowering(_linear, _no_forward_mode)
-ad.primitive_jvps[_linear] = _no_forward_mode
-ad.primitive_transposes[_linear] = _transpose
-batching.primitive_batchers[_linear] = _batch
+def warn(text: str) -> None:
+    """Warn at the user's line, which lies many of JAX's frames above a derivative rule."""
+    libraries = str(Path(jax.__file__).parent), str(Path(__file__).parent)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)

@@ -1,6 +1,5 @@
 """`loopcost.scan`: let `lax.scan` trace the body, then decide who runs it."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,12 +10,15 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops import compat, jaxprs, nested, revolve
+from loopcost.loops import checks, compat, jaxprs, revolve, schedules
 from loopcost.loops.body import Signature
-from loopcost.loops.choice import block_of
 from loopcost.loops.jaxprs import Leaves
-from loopcost.loops.options import MOST_WRITTEN_OUT, Checkpoint, Options, Policy, parse_bytes
-from loopcost.loops.schedules import scheduled
+from loopcost.loops.primitives import warning_of_a_derivative
+from loopcost.loops.scheduled import scheduled
+from loopcost.loops.schedules import nested
+from loopcost.loops.setting import MOST_WRITTEN_OUT, Policy, Setting
+from loopcost.loops.sizes import parse_bytes
+from loopcost.loops.units import unit_size
 
 Carry = TypeVar("Carry")
 
@@ -30,7 +32,7 @@ def scan(
     unroll: int | bool = 1,
     _split_transpose: bool = False,
     *,
-    checkpoint: Checkpoint | None = None,
+    checkpoint: str | None = None,
     slots: int | None = None,
     block: int = 1,
     policy: Policy = None,
@@ -40,14 +42,13 @@ def scan(
     """As `lax.scan`, but its gradient recomputes steps instead of saving all that they make.
 
     Args:
-        unroll: Steps (or blocks) per trip of the loops, forward and backward. It does not change
-            what is checkpointed.
+        unroll: Steps (or blocks) per trip of the loops, forward and backward.
         checkpoint: What the gradient of n steps keeps, and the extra forward passes that it costs.
             `"none"` keeps all, as `lax.scan` does. `"step"` keeps n carries, for one pass.
             `"nested"` keeps about 2 sqrt(n), for one pass, or two when a step's intermediates
             dwarf its carry. `"binomial"` keeps about sqrt(2n), for at most two; it has no forward
-            mode, and no reverse mode over reverse mode. By default it is `"nested"` where that
-            saves memory, and else `"none"`.
+            mode, and no reverse mode over reverse mode. By default, it is whatever holds least
+            for one pass at most.
         slots: For `"nested"` and `"binomial"`, the most checkpoints held at once. Fewer cost more
             passes.
         block: This many steps are written out and checkpointed as one. With `hoist`, a chunk.
@@ -63,88 +64,77 @@ def scan(
         raise ValueError(
             f"unroll must be at least 1, or 0 or True for the whole loop, not {unroll}"
         )
+    if checkpoint not in (None, *schedules.names()):
+        raise ValueError(f"checkpoint must be one of {schedules.names()}, not {checkpoint!r}")
+    if policy is not None and not callable(policy):
+        raise TypeError(f"policy must be one of jax.checkpoint_policies, not {policy!r}")
     limit = None if memory is None else parse_bytes(memory)
-    options = Options(1, checkpoint, slots, block, policy, limit, hoist)
+    setting = Setting("loopcost.scan", checkpoint, 1, block, slots, policy, limit, hoist)
     if jax.config.jax_disable_jit:
         return lax.scan(f, init, xs, length, reverse, unroll)
-
-    traced, shape = jax.make_jaxpr(
-        lambda: lax.scan(f, init, xs, length, reverse), return_shape=True
-    )()
-    out = jaxprs.evaluate(traced, [], partial(_rule, options, unroll))
-    # An output that forwards an input may be a constant of the trace, and so not yet an array.
-    out = [leaf if isinstance(leaf, jax.Array) else jax.numpy.asarray(leaf) for leaf in out]
-    return jax.tree.unflatten(jax.tree.structure(shape), out)
+    traced = partial(lax.scan, f, init, xs, length, reverse)
+    return jaxprs.intercepted(traced, partial(_rule, setting, unroll))
 
 
-def _rule(options: Options, unroll: int, eqn: core.JaxprEqn, operands: Leaves) -> Leaves:
+def _rule(setting: Setting, unroll: int, eqn: core.JaxprEqn, operands: Leaves) -> Leaves:
     if eqn.primitive.name != "scan" or eqn.params["length"] == 0:
         return compat.bind(eqn, operands)
-    signature = Signature.of(eqn)
-    body, init = signature.split(operands)
+    length = eqn.params["length"]
     whole = unroll is True or (unroll == 0 and unroll is not False)
-    if jax.export.is_symbolic_dim(body.length):
+    obstacle = "it reads an array on the host" if any(map(compat.on_host, operands)) else ""
+    if jax.export.is_symbolic_dim(length):
         if whole:
             raise ValueError("a scan of symbolic length cannot be unrolled whole")
-        options, obstacle = replace(options, unroll=max(int(unroll), 1)), "its length is symbolic"
+        setting, obstacle = replace(setting, unroll=max(int(unroll), 1)), "its length is symbolic"
     else:
-        factor = body.length if whole else min(max(int(unroll), 1), body.length)
-        options = _fitted(replace(options, unroll=factor), body.length)
-        obstacle = "it reads an array on the host" if any(map(compat.on_host, operands)) else ""
+        factor = length if whole else min(max(int(unroll), 1), length)
+        setting = replace(setting, unroll=factor, block=min(setting.block, length))
+        _require_buildable(setting, length)
 
-    if effect := compat.unrepeatable(body.jaxpr):
-        if options.checkpoint != "none":
-            operands = _warning(
-                operands,
-                f"its body uses {effect}, which must not be replayed",
-                "all that lax.scan does",
-            )
-        return compat.bind(eqn.replace(params=eqn.params | {"unroll": options.unroll}), operands)
-    if not obstacle:
-        return scheduled(signature, options, *operands)
-    if options.checkpoint == "none":
-        return body.plain(init, options.unroll)
-    if options.checkpoint != "step":
-        body, init = signature.split(_warning(operands, obstacle, "a carry for every step"))
-    step = compat.checkpoint(body.__call__, prevent_cse=options.unroll > 1, policy=options.policy)
-    return body.plain(init, options.unroll, step)
+    if effect := compat.unrepeatable(eqn.params["jaxpr"]):
+        if setting.checkpoint != "none":
+            cause = f"its body uses {effect}, which must not be replayed"
+            operands = _keeping("all that lax.scan does", cause, operands)
+        return compat.bind(eqn.replace(params=eqn.params | {"unroll": setting.unroll}), operands)
+    if obstacle:
+        return _each_step(Signature.of(eqn), setting, obstacle, operands)
+    signature = Signature.of(eqn)
+    if compat.has_checks(eqn):
+        compat.bind(eqn, jax.tree.map(lax.stop_gradient, operands))
+        signature = signature._replace(jaxpr=checks.without(signature.jaxpr))
+    return scheduled(signature, setting, operands)
 
 
-def _fitted(options: Options, length: int) -> Options:
+def _each_step(signature: Signature, setting: Setting, obstacle: str, operands: Leaves) -> Leaves:
+    """For a scan that only `lax.scan` can slice."""
+    if setting.checkpoint not in ("none", "step"):
+        operands = _keeping("a carry for every step", obstacle, operands)
+    body, init = signature.split(operands)
+    if setting.checkpoint == "none":
+        return body.plain(init, setting.unroll)
+    step = compat.checkpoint(body.__call__, prevent_cse=setting.unroll > 1, policy=setting.saves)
+    return body.plain(init, setting.unroll, step)
+
+
+def _keeping(what: str, cause: str, operands: Leaves) -> Leaves:
+    text = f"loopcost.scan's gradient keeps {what}, because {cause}"
+    return warning_of_a_derivative(operands, text)
+
+
+def _require_buildable(setting: Setting, length: int) -> None:
     """Refuse at once what cannot be built, whether or not a gradient is ever taken."""
-    options = replace(options, block=min(options.block, length))
-    if min(options.written_out, length) > MOST_WRITTEN_OUT:
+    written_out = min(setting.unroll if setting.hoist else setting.unroll * setting.block, length)
+    if written_out > MOST_WRITTEN_OUT:
         raise ValueError(
-            f"unroll and block would write out {min(options.written_out, length):,} steps, which "
+            f"unroll and block would write out {written_out:,} steps, which "
             f"takes too long to compile; loopcost.scan allows {MOST_WRITTEN_OUT:,}"
         )
-    count = length // block_of(options, length)
-    if options.slots and options.checkpoint != "binomial":
-        nested.levels(count, options.slots, checkpoint_units=True)
-    elif options.slots and options.slots < (fewest := revolve.fewest_slots(count)):
+    count = length // unit_size(setting, length, setting.hoist)
+    if setting.slots and setting.checkpoint in (None, "nested"):
+        nested.levels(count, setting.slots, checkpoint_units=True)
+    elif setting.slots and setting.slots < (fewest := revolve.fewest_slots(count)):
         raise ValueError(
             f"loopcost.scan with checkpoint='binomial' needs at least {fewest} slots for {count:,} "
-            f"steps, not {options.slots}, to keep its table within {revolve.MOST_MOVES:,} moves; "
+            f"steps, not {setting.slots}, to keep its table within {revolve.MOST_MOVES:,} moves; "
             "give more, or use checkpoint='nested'"
         )
-    return options
-
-
-def _warning(operands: Leaves, cause: str, kept: str) -> Leaves:
-    """The same operands, which warn if they are ever differentiated."""
-    identity = jax.custom_jvp(lambda leaf: leaf)
-
-    @identity.defjvp
-    def _(primals: Leaves, tangents: Leaves) -> tuple[jax.Array, jax.Array]:
-        warnings.warn(f"loopcost.scan's gradient keeps {kept}, because {cause}", stacklevel=1)
-        return primals[0], tangents[0]
-
-    def watched(leaf: object) -> bool:
-        aval = jax.typeof(leaf)
-        return (
-            isinstance(leaf, jax.core.Tracer)
-            and isinstance(aval, jax.core.ShapedArray)
-            and jaxprs.differentiable(aval)
-        )
-
-    return [identity(leaf) if watched(leaf) else leaf for leaf in operands]

@@ -12,23 +12,10 @@ from jax import lax
 from jax.extend import core
 
 from loopcost.loops import compat, jaxprs
-from loopcost.loops.jaxprs import Leaves, Rule
+from loopcost.loops.jaxprs import Leaves, Rule, variables
+from loopcost.loops.movable import is_movable
 
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Leaves]]
-
-_STAYS = frozenset({
-    "cond", "while", "pure_callback", "ffi_call", "pallas_call", "shard_map", "custom_vjp_call",
-    "custom_partitioning", "rng_bit_generator", "rng_uniform",
-})  # fmt: skip
-"""Under `vmap` these fail, do other work, or draw other numbers."""
-
-
-def batchable(eqn: core.JaxprEqn) -> bool:
-    for inner in compat.equations([eqn]):
-        dtypes = (str(getattr(var.aval, "dtype", "")) for var in inner.invars)
-        if inner.effects or inner.primitive.name in _STAYS or any("rbg" in d for d in dtypes):
-            return False
-    return True
 
 
 def _inline(eqn: core.JaxprEqn, args: Leaves) -> Leaves:
@@ -37,12 +24,8 @@ def _inline(eqn: core.JaxprEqn, args: Leaves) -> Leaves:
     return compat.bind(eqn, args)
 
 
-def _variables(atoms: Iterable[Any]) -> list[core.Var]:
-    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
-
-
 def _inputs(eqns: Sequence[core.JaxprEqn], outputs: Iterable[Any] = ()) -> list[core.Var]:
-    return _variables([*(atom for eqn in eqns for atom in eqn.invars), *outputs])
+    return variables([*(atom for eqn in eqns for atom in eqn.invars), *outputs])
 
 
 def _results(eqns: Sequence[core.JaxprEqn]) -> set[core.Var]:
@@ -60,6 +43,8 @@ class Split:
     before: list[core.JaxprEqn]
     inside: list[core.JaxprEqn]
     after: list[core.JaxprEqn]
+    inside_can_be_batched: bool
+    """Whether, given each step's carry, what is inside could run for all the steps at once."""
 
     @classmethod
     def of(cls, step: Step, init: Leaves, xs: Leaves) -> "Split":
@@ -68,26 +53,34 @@ class Split:
         flat = jax.make_jaxpr(lambda *args: jaxprs.evaluate(nested, args, _inline))(*init, *first)
         jaxpr, consts = compat.opened(flat)
         fixed, early = set(jaxpr.constvars), {*jaxpr.constvars, *jaxpr.invars[len(init) :]}
-        once, before, rest = [], [], []
+        # Weights that had to stay in the loop. What reads one stays too, or each step would have
+        # to hand out a copy of it.
+        held_back: set[core.Var] = set()
+        once, before, rest, must_stay = [], [], [], set()
         for eqn in jaxpr.eqns:
-            reads = set(_variables(eqn.invars))
-            if reads <= fixed and not eqn.effects:
+            reads = set(variables(eqn.invars))
+            if reads & held_back or not is_movable(eqn, fixed):
+                must_stay.add(id(eqn))
+                rest.append(eqn)
+                if reads <= fixed | held_back:
+                    held_back.update(eqn.outvars)
+            elif reads <= fixed:
                 once.append(eqn)
                 fixed.update(eqn.outvars)
                 early.update(eqn.outvars)
-            elif reads <= early and batchable(eqn):
+            elif reads <= early:
                 before.append(eqn)
                 early.update(eqn.outvars)
             else:
                 rest.append(eqn)
-        needed, inside, after = set(_variables(jaxpr.outvars[: len(init)])), [], []
+        needed, inside, after = set(variables(jaxpr.outvars[: len(init)])), [], []
         for eqn in reversed(rest):
-            if needed.intersection(eqn.outvars) or not batchable(eqn):
-                needed.update(_variables(eqn.invars))
+            if needed.intersection(eqn.outvars) or id(eqn) in must_stay:
+                needed.update(variables(eqn.invars))
                 inside.append(eqn)
             else:
                 after.append(eqn)
-        return cls(jaxpr, consts, len(init), once, before, inside[::-1], after[::-1])
+        return cls(jaxpr, consts, len(init), once, before, inside[::-1], after[::-1], not must_stay)
 
     def run(
         self, init: Leaves, xs: Leaves, loop: Callable[..., Leaves], length: int
@@ -108,7 +101,7 @@ class Split:
 
         read_inside, read_after = _inputs(self.inside, carry_out), _inputs(self.after, ys)
         ready = _results(self.before)
-        early = [v for v in _variables(read_inside + read_after) if v in ready]
+        early = [v for v in variables(read_inside + read_after) if v in ready]
         rows |= zip(early, batched(self.before, early), strict=True)
         weights, given = ([v for v in read_inside if v in place] for place in (fixed, rows))
         made = _results(self.inside).union(carry_in)

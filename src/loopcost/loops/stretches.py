@@ -10,7 +10,7 @@ from jax import lax
 from loopcost.loops import compat
 from loopcost.loops.body import Body, State
 from loopcost.loops.jaxprs import Leaves
-from loopcost.loops.options import Policy
+from loopcost.loops.setting import Policy
 
 Stretch = Callable[[State], tuple[State, Leaves]]
 """Takes some steps, and returns their outputs stacked in the order of `xs`."""

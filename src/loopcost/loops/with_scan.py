@@ -1,9 +1,10 @@
-"""`loopcost.with_scan`: replace the scans that a function calls, by walking its jaxpr."""
+"""`loopcost.with_scan`: replace the loops that a function calls, by walking its jaxpr."""
 
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -11,123 +12,99 @@ from jax import lax
 from jax.extend import core
 
 from loopcost.loops import compat, jaxprs
-from loopcost.loops.body import Signature
 from loopcost.loops.jaxprs import Leaves
+from loopcost.loops.rewriting import Loop, Rewrite
 from loopcost.loops.scan import scan as default_scan
+from loopcost.loops.stateful import Modules
+from loopcost.loops.while_loop import while_loop as default_while_loop
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output")
 
+MUST_BE_PURE = (
+    "loopcost.with_scan traces its function, which must be pure. Pass an NNX model as an argument, "
+    "and wrap a NumPyro model's log density and not the model"
+)
+_HOLD_STATE = ("flax", "numpyro", "haiku")
+
 
 def with_scan(
-    function: Callable[Arguments, Output], scan: Callable[..., Any] = default_scan
+    function: Callable[Arguments, Output],
+    scan: Loop = default_scan,
+    while_loop: Loop | None = default_while_loop,
 ) -> Callable[Arguments, Output]:
-    """The same function, with every scan inside it replaced by `scan`. Nothing is patched.
+    """The same function, with every loop inside it replaced. Nothing is patched.
 
-    Wrap the loss, and differentiate the result. It reaches `lax.map` and a `fori_loop` with static
-    bounds too, at any depth, but leaves alone whatever has a custom derivative rule.
+    Wrap the loss, and differentiate the result. It reaches `lax.map` and `fori_loop` too, at any
+    depth, but leaves alone whatever has a custom derivative rule. With `while_loop=None`, it
+    leaves while loops alone as well.
     """
-    if not (callable(function) and callable(scan)):
-        raise TypeError("with_scan takes a function, and a scan that is called as lax.scan is")
+    if not (callable(function) and callable(scan) and (while_loop is None or callable(while_loop))):
+        raise TypeError(
+            "with_scan takes a function, a scan that is called as lax.scan is, and a while_loop "
+            "that is called as lax.while_loop is, or None"
+        )
+    replacing = _Replacing(scan, while_loop)
 
     @functools.wraps(function)
     def replaced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        static: Leaves = []
-
-        def arrays() -> Leaves:
-            leaves, structure = jax.tree.flatten(function(*args, **kwargs))
-            traced = [isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves]
-            static[:] = structure, jaxprs.only([not flag for flag in traced], leaves)
-            return [leaf for leaf, flag in zip(leaves, traced, strict=True) if flag]
-
-        rewrite = _Rewrite(scan)
-        out = iter(jaxprs.evaluate(jax.make_jaxpr(arrays)(), [], rewrite))
-        if not rewrite.found:
+        modules = Modules((args, kwargs))
+        traced, rebuild = _trace(functools.partial(modules.call, function))
+        if not replacing.finds_any(traced.jaxpr):
             name = getattr(function, "__name__", type(function).__name__)
             warnings.warn(f"loopcost.with_scan found no scan to replace in {name}", stacklevel=2)
-        structure, leaves = static
-        return structure.unflatten([next(out) if leaf is None else leaf for leaf in leaves])
+        # Outputs that the function drops then count against no limit.
+        jaxpr, consts = compat.opened(traced)
+        needed = compat.pruned(jaxpr)
+        env = jaxprs.run(needed.eqns, dict(zip(needed.constvars, consts, strict=True)), replacing)
+        output, changes = rebuild(jaxprs.read(env, needed.outvars))
+        modules.update(changes)
+        return output
 
     return replaced
 
 
-class _Rewrite:
-    def __init__(self, scan: Callable[..., Any]) -> None:
-        self.scan, self.found = scan, False
+def _trace(function: Callable[[], Output]) -> tuple[core.ClosedJaxpr, Callable[[Leaves], Output]]:
+    """The jaxpr of the arrays that it returns, and how to put those back among the other leaves."""
+    structure, static = jax.tree.structure(None), []
 
-    def __call__(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        rebuild = getattr(self, f"_{eqn.primitive.name}", None)
-        if rebuild and any(inner.primitive.name == "scan" for inner in compat.equations([eqn])):
-            with compat.place_of(eqn):
-                return list(rebuild(eqn, args))
-        return compat.bind(eqn, args)
+    def arrays() -> Leaves:
+        nonlocal structure, static
+        leaves, structure = jax.tree.flatten(function())
+        static = [None if isinstance(leaf, jax.Array | np.ndarray) else leaf for leaf in leaves]
+        return [leaf for leaf, kept in zip(leaves, static, strict=True) if kept is None]
 
-    def function(self, jaxpr: core.Jaxpr, *first: Any) -> Callable[..., Leaves]:
-        return lambda *args: jaxprs.evaluate(jaxpr, [*first, *args], self)
+    def rebuild(found: Leaves) -> Output:
+        rest = iter(found)
+        return structure.unflatten([next(rest) if leaf is None else leaf for leaf in static])
 
-    def _scan(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        body, init = Signature.of(eqn).split(args)
+    # A value that escapes fails only later, in an error that quotes the traced function's name.
+    arrays.__name__ = arrays.__qualname__ = f"one given to with_scan ({MUST_BE_PURE})"
+    try:
+        return jax.make_jaxpr(arrays)(), rebuild
+    except Exception as error:
+        if type(error).__module__.startswith(_HOLD_STATE):
+            error.add_note(f"{MUST_BE_PURE}.")
+        raise
 
-        def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-            out = self.function(body.jaxpr, *body.consts)(*carry, *x)
-            return out[: len(init)], out[len(init) :]
 
-        self.found = True
-        given = {"reverse": body.reverse, "unroll": eqn.params["unroll"]}
-        unusual = {
-            name: given[name]
-            for name, usual in (("reverse", False), ("unroll", 1))
-            if given[name] != usual
-        }
-        carry, ys = self.scan(
-            step, init, body.xs, length=None if body.xs else body.length, **unusual
-        )
-        return [*carry, *ys]
+@dataclass(frozen=True)
+class _Replacing(Rewrite):
+    scan: Loop
+    while_loop: Loop | None
 
-    def _jit(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        """Inlined, as XLA would do."""
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        if eqn.primitive.name == "while" and self.while_loop:
+            parts = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+            return not any(map(compat.unrepeatable, parts))
+        return eqn.primitive.name == "scan"
 
-        def constrained(values: Leaves, side: str) -> Leaves:
-            wanted = compat.shardings(eqn).get(side, [None] * len(values))
-            return [
-                v if s is None else jax.device_put(v, s)
-                for v, s in zip(values, wanted, strict=True)
-            ]
+    def rebuild_scan(self, eqn: core.JaxprEqn, args: Leaves, scan: Loop = lax.scan) -> Leaves:
+        return super().rebuild_scan(eqn, args, self.scan)
 
-        out = self.function(eqn.params["jaxpr"])(*constrained(args, "in_shardings"))
-        return constrained(out, "out_shardings")
-
-    def _closed_call(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        (jaxpr,) = core.jaxprs_in_params(eqn.params)
-        return self.function(jaxpr)(*args)
-
-    def _cond(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        if "branches_platforms" in eqn.params:
-            return compat.bind(eqn, args)
-        return lax.switch(args[0], [self.function(b) for b in eqn.params["branches"]], *args[1:])
-
-    def _while(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        tested = eqn.params["cond_nconsts"]
-        fixed = tested + eqn.params["body_nconsts"]
-        test = self.function(eqn.params["cond_jaxpr"], *args[:tested])
-        body = self.function(eqn.params["body_jaxpr"], *args[tested:fixed])
-        if eqn.params["cond_jaxpr"].out_avals[0].shape:  # Under `vmap`, which has no public form.
-            return compat.bind(eqn, args)
-        return lax.while_loop(
-            lambda carry: test(*carry)[0], lambda carry: body(*carry), args[fixed:]
-        )
-
-    def _remat2(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        if eqn.params["differentiated"]:  # Part of a backward pass, whose barrier must stay.
-            return compat.bind(eqn, args)
-        options = {name: eqn.params[name] for name in ("prevent_cse", "policy")}
-        return jax.checkpoint(self.function(eqn.params["jaxpr"]), **options)(*args)
-
-    def _shard_map(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        options = {
-            name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")
-        }
-        body = self.function(eqn.params["jaxpr"])
-        axes = eqn.params["newly_manual_axes"]
-        mapped = jax.shard_map(lambda *local: tuple(body(*local)), axis_names=axes, **options)
-        return list(mapped(*args))
+    def rebuild_while(
+        self, eqn: core.JaxprEqn, args: Leaves, while_loop: Loop = lax.while_loop
+    ) -> Leaves:
+        if self.while_loop and self.wants(eqn):
+            while_loop = self.while_loop
+        return super().rebuild_while(eqn, args, while_loop)

@@ -1,9 +1,10 @@
 """What `tune` found, and how it is put into words."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Final
 
+from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
 from loopcost.measure.records import Record
 from loopcost.measure.statistics import Ratio
@@ -20,8 +21,7 @@ CLEAR_GAIN = 1.15
 
 @dataclass(frozen=True)
 class Candidate:
-    scan: Setting
-    """Called as `lax.scan` is."""
+    setting: Setting
     code: str
     """The line to paste."""
     status: str = "ok"
@@ -42,10 +42,15 @@ class Candidate:
         code = setting.code(call.arguments)
         return cls(setting, code, status, record.detail, record.temp_bytes, build_s)
 
+    @property
+    def scan(self) -> Written:
+        """Called as the loop that was tuned is."""
+        return Written(self.setting)
+
     def summary(self) -> str:
         outcome = self.status if self.seconds is None else format_seconds(self.seconds)
         size = "" if self.temp_bytes is None else f", {format_bytes(self.temp_bytes)}"
-        return f"{self.scan.name}: {outcome}{size}"
+        return f"{self.setting.name}: {outcome}{size}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,17 +58,24 @@ class Advice:
     best: Candidate | None
     """The simplest of the fastest candidates. None when nothing fits."""
     candidates: list[Candidate]
-    """In the order tried, so plain `lax.scan` is first."""
+    """In the order tried, so the plain loop is first."""
     limit_bytes: int | None
     length: int
-    """Of the step's longest scan."""
+    """Of the step's longest scan. A while loop's is unknown, and 0 here."""
     elapsed_s: float
-    cut_short: bool = False
-    """Whether the budget ended with candidates untried."""
+    untried: list[Setting] = field(default_factory=list)
+    needs_s: float | None = None
+    """About the budget that would finish the search, if this one cut it short."""
+    in_doubt: Candidate | None = None
+    """One that looked faster than the best, but not beyond the noise."""
     card: str | None = None
     """If there is one, memory is compiled for it and times are predicted."""
     note: str = ""
     """What the model left out, or why no scan at all could fit."""
+
+    @property
+    def cut_short(self) -> bool:
+        return self.needs_s is not None
 
     @property
     def reference(self) -> Candidate | None:
@@ -87,9 +99,9 @@ class Advice:
         import pandas as pd
 
         rows = [
-            {"setting": c.scan.name, "best": c is self.best}
-            | {"family": c.scan.family, "kind": "predicted" if self.card else "measured"}
-            | {name: value for name, value in vars(c).items() if name not in ("scan", "speedup")}
+            {"setting": c.setting.name, "best": c is self.best}
+            | {"family": c.setting.family, "kind": "predicted" if self.card else "measured"}
+            | {name: value for name, value in vars(c).items() if name not in ("setting", "speedup")}
             | dict(zip(("speedup", "low", "high"), c.speedup or [math.nan] * 3, strict=True))
             for c in self.candidates
         ]
@@ -100,38 +112,73 @@ class Advice:
         best, reference = self.best, self.reference
         if best is None or reference is None:
             return self.note or self._why_nothing()
+        name, is_plain = best.setting.name, best is self.candidates[0]
         if self.card:
-            seconds = best.seconds and f"is predicted to take {format_seconds(best.seconds)} a call"
-            return (
-                f"{'Keep plain' if best.scan == Setting() else 'Use'} {best.scan.name}. Compiled "
-                f"for the {self.card}, it holds {format_bytes(best.temp_bytes or 0)} of temporary "
-                f"memory, and {seconds or 'has a loop of unknown length, so no predicted time'}. "
-                f"Nothing was run or checked. {self.note}".strip()
-                + " The budget ended early." * self.cut_short
-            )
-        cost = (
-            f"{format_seconds(best.seconds or 0)} a call in {format_bytes(best.temp_bytes or 0)} "
-            f"of temporary memory, and {format_seconds(best.compile_s or 0)} to compile"
-        )
-        if best.scan == Setting():
-            return f"Keep plain lax.scan: nothing tried was clearly faster. It takes {cost}."
-        text = f"Use {best.scan.name}. It takes {cost}."
+            takes = "has a loop of unknown length, so no predicted time"
+            if best.seconds:
+                takes = f"is predicted to take {format_seconds(best.seconds)} a call"
+            sentences = [
+                f"Keep plain {name}." if is_plain else f"Use {name}.",
+                f"Compiled for the {self.card}, it holds {format_bytes(best.temp_bytes or 0)} of "
+                f"temporary memory, and {takes}. Nothing was run or checked.",
+                self.note,
+            ]
+        else:
+            sentences = [
+                f"Keep plain {name}: nothing tried was clearly faster."
+                if is_plain
+                else f"Use {name}.",
+                f"It takes {format_seconds(best.seconds or 0)} a call in "
+                f"{format_bytes(best.temp_bytes or 0)} of temporary memory, and "
+                f"{format_seconds(best.compile_s or 0)} to compile.",
+                *self._comparisons(best, reference),
+            ]
+        if self.cut_short:
+            sentences.append("The budget ended before the search did.")
+        return " ".join(filter(None, sentences))
+
+    def _comparisons(self, best: Candidate, reference: Candidate) -> list[str]:
+        said, plain = [], self.candidates[0]
         if best is not reference and best.speedup:
-            text += f" Its speed is {best.speedup} that of {reference.scan.name}"
-            calls = self.break_even_calls
-            text += f", which repays the longer compile after {calls:,} calls." if calls else "."
-        if reference.scan != Setting():
-            text += (
-                " Plain lax.scan was not run, so outputs were checked against "
-                f"{reference.scan.name}."
+            said.append(f"Its speed is {best.speedup} that of {reference.setting.name}.")
+            if calls := self.break_even_calls:
+                said.append(f"That repays the longer compile after {calls:,} calls.")
+        if self.in_doubt:
+            said.append(
+                f"It could not tell whether {self.in_doubt.setting.name} is faster, since the "
+                "interval includes a tie; a larger budget or a quieter machine may."
             )
-        return text
+        if reference is not plain:
+            said.append(
+                f"Plain {plain.setting.name} was not run, so outputs were checked against "
+                f"{reference.setting.name}."
+            )
+        return said
+
+    @property
+    def coverage(self) -> str:
+        """What was tried, what was not, and what it would take to finish."""
+        tried = [candidate.setting for candidate in self.candidates]
+        factors = sorted({setting.unroll for setting in tried})
+        said = [
+            f"It tried {len(tried)} of {len(tried) + len(self.untried)} settings, with unroll "
+            f"{', '.join(map(str, factors))}."
+        ]
+        if self.untried:
+            names = [setting.name for setting in self.untried]
+            more = f", and {len(names) - 4} more" if len(names) > 4 else ""
+            said.append(f"Not tried: {', '.join(names[:4])}{more}.")
+        if self.needs_s:
+            said.append(f"A budget of about {math.ceil(self.needs_s)} s would finish the search.")
+        elif self.untried:
+            said.append("The settings that lead up to those did not help.")
+        return " ".join(said)
 
     def _why_nothing(self) -> str:
         over = [c for c in self.candidates if c.status == OVER_LIMIT and c.temp_bytes is not None]
         if not over:
             first = self.candidates[0]
-            return f"No candidate tried worked. {first.scan.name}: {first.detail}"
+            return f"No candidate tried worked. {first.setting.name}: {first.detail}"
         smallest = min(over, key=lambda c: c.temp_bytes or 0)
         needs = f"{format_bytes(smallest.temp_bytes or 0)} ({smallest.temp_bytes:,} bytes)"
         needs += f", compiled for the {self.card}" if self.card else ""
@@ -140,8 +187,8 @@ class Advice:
         if self.cut_short:
             outcome = "The budget ended before anything that fits was found, so give more"
         elif failed:
-            outcome = f"Nothing that works fits ({failed[0].scan.name}: {failed[0].detail})"
-        return f"{outcome}; the smallest tried, {smallest.scan.name}, needs {needs}."
+            outcome = f"Nothing that works fits ({failed[0].setting.name}: {failed[0].detail})"
+        return f"{outcome}; the smallest tried, {smallest.setting.name}, needs {needs}."
 
     @property
     def diagnosis(self) -> str:
@@ -155,54 +202,71 @@ class Advice:
         sizes = [c.temp_bytes for c in self.candidates if c.temp_bytes is not None]
         if len(sizes) < 2 or plain.temp_bytes is None:
             return "Too few candidates were compiled to say what limits the loop."
-        saved = f"plain lax.scan holds {format_bytes(plain.temp_bytes)}"
+        name = plain.setting.name
+        saved = f"plain {name} holds {format_bytes(plain.temp_bytes)}"
         if plain.status == OVER_LIMIT and min(sizes) * CLEAR_GAIN < plain.temp_bytes:
             return (
                 f"Saved residuals limit it: {saved}, and checkpoints bring that to "
                 f"{format_bytes(min(sizes))}."
             )
         if plain.status not in ("ok", OVER_LIMIT):
-            return f"Plain lax.scan is recorded as {plain.status}: {plain.detail}"
+            return f"Plain {name} is recorded as {plain.status}: {plain.detail}"
         if best is None or plain.seconds is None:
-            return f"The body limits it: {saved}, and checkpoints save little of that."
-        per_step = (
-            f"plain lax.scan takes {format_seconds(plain.seconds / max(self.length, 1))} a step"
-        )
-        gain = best.speedup.value if best.speedup else 1
-        if gain < CLEAR_GAIN:
-            return (
-                f"The body limits it: {per_step}, and no unroll or checkpoint tried gains "
-                f"{CLEAR_GAIN - 1:.0%}."
-            )
+            return f"The body limits it: {saved}, and the checkpoints tried save little of that."
+        takes = f"plain {name} takes {format_seconds(plain.seconds)} a call"
+        if self.length:
+            takes = f"plain {name} takes {format_seconds(plain.seconds / self.length)} a step"
+        return self._what_limits_the_time(best, takes, saved)
+
+    def _what_limits_the_time(self, best: Candidate, takes: str, saved: str) -> str:
+        plain = self.candidates[0]
         # Unrolling the whole loop is left out, since that also changes what is saved.
-        unrolled = max(
-            c.speedup.value if c.speedup else 1
+        unrolled = [
+            c
             for c in self.candidates
-            if c is plain or (c.scan.checkpoint == "none" and c.scan.unroll < self.length)
-        )
-        if unrolled >= max(CLEAR_GAIN, gain**0.5):
+            if c.seconds or c.speedup
+            if c.setting == replace(plain.setting, unroll=c.setting.unroll)
+            if c.setting.unroll not in (1, self.length)
+        ]
+        gain = best.speedup.value if best.speedup else 1
+        if gain < CLEAR_GAIN and (not unrolled or self.in_doubt):
+            return f"These timings do not show what limits it: {takes}."
+        if gain < CLEAR_GAIN:
+            factors = ", ".join(str(c.setting.unroll) for c in unrolled)
             return (
-                f"Overhead per step limits it: {per_step}, and unrolling alone makes it "
-                f"{unrolled:.2f}× as fast."
+                f"The body limits it: {takes}, and neither unroll {factors} nor anything else "
+                f"tried clearly gains {CLEAR_GAIN - 1:.0%}."
+            )
+        clear_gains = [c.speedup.value for c in unrolled if c.speedup and c.speedup.low > 1]
+        if (by_unrolling := max(clear_gains, default=1)) >= max(CLEAR_GAIN, gain**0.5):
+            return (
+                f"Overhead per step limits it: {takes}, and unrolling alone makes it "
+                f"{by_unrolling:.2f}× as fast."
             )
         held = best.temp_bytes or 0
-        gained = f"{best.scan.name}, which holds {format_bytes(held)}, is {gain:.2f}× as fast"
-        if held * CLEAR_GAIN < plain.temp_bytes:
+        gained = f"{best.setting.name}, which holds {format_bytes(held)}, is {gain:.2f}× as fast"
+        if held * CLEAR_GAIN < (plain.temp_bytes or 0):
             return f"Saved residuals limit it: {saved}, and {gained}."
+        if best.setting.function == "loopcost.while_loop":
+            return f"Recomputation limits it: {saved}, and {gained}."
         return f"The body limits it, as XLA compiles it: {saved}, yet {gained}."
 
     def __repr__(self) -> str:
         from loopcost.tuning import display
 
         return display.as_text(
-            self.verdict, self.best.code if self.best else None, self.diagnosis, self.table
+            self.verdict,
+            self.best.code if self.best else None,
+            f"{self.diagnosis} {self.coverage}",
+            self.table,
         )
 
     def _repr_html_(self) -> str:
         from loopcost.tuning import display
 
         code = self.best.code if self.best else None
-        return display.as_html(f"{self.verdict} {self.diagnosis}", code, self.plot(), self.table)
+        prose = f"{self.verdict} {self.diagnosis} {self.coverage}"
+        return display.as_html(prose, code, self.plot(), self.table)
 
     def plot(self) -> "Figure":
         """Time against memory."""

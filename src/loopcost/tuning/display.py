@@ -16,6 +16,7 @@ COLOURS = {
     "lax.scan": "#D55E00",
     "jax.checkpoint": "#E69F00",
     "loopcost.scan": "#0072B2",
+    "loopcost.while_loop": "#0072B2",
     "loopcost nested": "#0072B2",
     "loopcost step": "#56B4E9",
     "loopcost binomial": "#009E73",
@@ -30,7 +31,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
 
     rows = pd.DataFrame(
         {
-            "setting": row.setting + " ←" * bool(row.best),
+            "setting": f"{row.setting} ←" if row.best else row.setting,
             "time": shown(format_seconds, row.seconds) or row.status,
             "speed-up": "" if pd.isna(row.speedup) else str(Ratio(row.speedup, row.low, row.high)),
             "memory": shown(format_bytes, row.temp_bytes),
@@ -56,7 +57,7 @@ def plot(table: pd.DataFrame, limit_bytes: float | None) -> Figure:
         return figure
     timed = timed.assign(kib=timed.temp_bytes.clip(lower=1) / 1024, ms=timed.seconds * 1e3)
     for family, rows in timed.groupby("family"):
-        axes.plot(rows.kib, rows.ms, "o", color=COLOURS[family], label=family)
+        axes.plot(rows.kib, rows.ms, "o", color=COLOURS.get(family), label=family)
     best = timed[timed.best.astype(bool)]
     axes.plot(best.kib, best.ms, "o", ms=13, mfc="none", color="black", label="advised")
     if limit_bytes:

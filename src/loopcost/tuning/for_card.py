@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from loopcost.codegen.cards import card_named
 from loopcost.codegen.explain import explain
+from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
 from loopcost.measure.records import Record, describe_error, status_of
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes
 from loopcost.tuning import candidates
 from loopcost.tuning.advice import OVER_LIMIT, Advice, Candidate
-from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK, TIE
+from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK, TIE, WHILE
 from loopcost.tuning.step import Step
 
 
@@ -28,13 +29,16 @@ def advise(
     tried: dict[Setting, Candidate] = {}
     pending = [PLAIN, STOCK, DEFAULT, HOISTED, replace(STOCK, policy="dots_saveable")]
     pending += [replace(setting, unroll=4) for setting in (PLAIN, DEFAULT, HOISTED)]
+    if call.stops_early:
+        pending = [WHILE, *(replace(WHILE, unroll=k) for k in (4, 8))]
+    first = pending[0]
     room, note = target.memory_gib << 30, ""
     while pending:
         setting = pending.pop(0)
         try:
-            found = explain(step.using(setting), *step.arguments.data, card=card)
+            found = explain(step.using(Written(setting)), *step.arguments.data, card=card)
         except Exception as error:
-            if setting == PLAIN:
+            if setting == first:
                 raise
             record = Record("", status=status_of(error), detail=describe_error(error))
             tried[setting] = Candidate.of(setting, call, record)
@@ -58,8 +62,8 @@ def advise(
             )
             seconds = found.seconds if fits else None
             tried[setting] = replace(Candidate.of(setting, call, record), seconds=seconds)
-            if not fits and room > 0 and setting == PLAIN:
-                pending.insert(2, Setting("default", memory=int(0.9 * room)))
+            if not fits and room > 0 and setting == first:
+                pending.insert(2, candidates.limited(call, int(0.9 * room)))
             elif not fits and setting.memory:
                 pending[:0] = filter(
                     None, [candidates.smaller(setting, step.calls, found.temp_bytes - room)]
@@ -69,12 +73,17 @@ def advise(
             break
 
     fitting = [c for c in tried.values() if c.status == "ok"]
-    timed = {c.scan: c.seconds for c in fitting if c.seconds}
+    timed = {c.setting: c.seconds for c in fitting if c.seconds}
     for setting, seconds in timed.items():
         speedup = next(iter(timed.values())) / seconds
         tried[setting] = replace(tried[setting], speedup=Ratio(speedup, speedup, speedup))
-    ties = [s for s in timed if timed[s] <= TIE * min(timed.values())] or [c.scan for c in fitting]
+    ties = [s for s in timed if timed[s] <= TIE * min(timed.values())] or [
+        c.setting for c in fitting
+    ]
     best = tried[min(ties, key=candidates.complexity)] if ties else None
     elapsed_s = time.monotonic() - start
-    advice = Advice(best, list(tried.values()), max(room, 0), call.length, elapsed_s, bool(pending))
+    needs_s = elapsed_s * (1 + len(pending) / len(tried)) if pending else None
+    advice = Advice(
+        best, list(tried.values()), max(room, 0), call.length, elapsed_s, pending, needs_s
+    )
     return replace(advice, card=target.name, note=note if best or room < 0 else "")

@@ -2,29 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from statistics import median
 from typing import Any
 
-from loopcost.loops.options import parse_bytes
+from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
+from loopcost.loops.sizes import parse_bytes
 from loopcost.measure import machine
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Bench, Entry
 from loopcost.measure.progress import reporter
-from loopcost.measure.statistics import Ratio, paired_ratio
 from loopcost.measure.timing import Effort
 from loopcost.measure.units import require_seconds
-from loopcost.tuning import candidates, for_card
+from loopcost.tuning import candidates, finals, for_card
 from loopcost.tuning.advice import OVER_LIMIT, Advice, Candidate
-from loopcost.tuning.candidates import BINOMIAL, PLAIN, TIE
+from loopcost.tuning.candidates import BINOMIAL
+from loopcost.tuning.finals import MAX_ROUNDS, MIN_ROUNDS, Series
 from loopcost.tuning.step import Step
 
-EXPLORING = 0.7
-"""The share of the budget for compiling. The rest is kept for the race."""
-MIN_ROUNDS, MAX_ROUNDS = 5, 120
+EXPLORING, HEATS = 0.7, 0.85
+"""The shares of the budget by which compiling ends, and the heats. The rest is for the final."""
 
 
 def tune(
@@ -38,8 +39,9 @@ def tune(
     """Find the scan that makes `make_step(scan)(*args)` fastest within a memory limit.
 
     Args:
-        make_step: Builds the whole step, gradient included, on the scan that it is given. If the
-            step calls the scan several times, every call gets the same setting.
+        make_step: Builds the whole step, gradient included, on the loop that it is given, which
+            it calls as `lax.scan` or as `loopcost.while_loop`. If it does so several times,
+            every call gets the same setting.
         args: The step's arguments. Arrays are traced, and so are floats outside modules.
         memory: The most temporary memory, as bytes or as text like "2GB". By default, what the
             device has free. No candidate that needs more is ever run.
@@ -76,27 +78,27 @@ class _Search:
         self.tried: dict[Setting, Candidate] = {}
         self.rough_s: dict[Setting, float] = {}
         """Of the candidates that fit and are right."""
-        self.cut_short = False
+        self.basics, self.ladders = candidates.basics(self.call), candidates.ladders(self.call)
+        self.exploring_s = 0.0
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self.start
 
     def explore(self) -> None:
-        ladders = candidates.ladders(self.call)
-        pending: Setting | None = PLAIN
+        pending: Setting | None = self.basics[0]
         while pending:
             self.tried[pending] = candidate = self._try(pending)
             self.report(candidate.summary())
-            basics = (setting for setting in candidates.BASICS if setting not in self.tried)
-            pending = next(basics, None) or self._sized() or self._next_rung(ladders)
+            basics = (setting for setting in self.basics if setting not in self.tried)
+            pending = next(basics, None) or self._sized() or self._next_rung()
             # With nothing to race, all of the budget goes to finding something that fits.
-            if pending and self.elapsed > self.budget * (EXPLORING if self.rough_s else 1):
-                self.cut_short = True
-                return
+            if self.elapsed > self.budget * (EXPLORING if self.rough_s else 1):
+                break
+        self.exploring_s = self.elapsed
 
     def _try(self, setting: Setting) -> Candidate:
-        entry = Entry(self.step.using(setting), self.data, self.check)
+        entry = Entry(self.step.using(Written(setting)), self.data, self.check)
         record = self.bench.enter(setting.name, entry, self.room)
         candidate = Candidate.of(setting, self.call, record)
         if record.second_call_s is None:
@@ -117,40 +119,46 @@ class _Search:
 
     def _sized(self) -> Setting | None:
         """`memory=`, lowered until it fits; then, while nothing fits, ever fewer binomial slots."""
-        plain = self.tried[PLAIN]
-        limited = [c for c in self.tried.values() if c.scan.memory is not None]
-        if not limited and plain.temp_bytes:
-            fitting = self.room if plain.status == OVER_LIMIT else plain.temp_bytes / 2
-            return Setting("default", memory=int(fitting))
-        binomial = [c for c in self.tried.values() if replace(c.scan, slots=None) == BINOMIAL]
-        for last in (limited[-1:] if len(limited) < 4 else []) + (
-            [] if self.rough_s else binomial[-1:]
-        ):
+        first = self.tried[self.basics[0]]
+        limited = [c for c in self.tried.values() if c.setting.memory is not None]
+        if not limited and first.temp_bytes:
+            # A plain scan may gain by saving less, and a while loop by recomputing less.
+            another = 4 * first.temp_bytes if self.call.stops_early else first.temp_bytes / 2
+            size = self.room if first.status == OVER_LIMIT else min(another, self.room)
+            return candidates.limited(self.call, int(size))
+        binomial = [c for c in self.tried.values() if replace(c.setting, slots=None) == BINOMIAL]
+        to_shrink = limited[-1:] if len(limited) < 4 else []
+        if not self.rough_s:
+            to_shrink += binomial[-1:]
+        for last in to_shrink:
             if last.status == OVER_LIMIT and last.temp_bytes:
                 excess = int(last.temp_bytes - self.room)
-                if (smaller := candidates.smaller(last.scan, self.step.calls, excess)) not in (
-                    None,
-                    *self.tried,
-                ):
+                smaller = candidates.smaller(last.setting, self.step.calls, excess)
+                if smaller and smaller not in self.tried:
                     return smaller
         return None
 
-    def _next_rung(self, ladders: list[list[Setting]]) -> Setting | None:
-        """The next rung of the ladder that looks most likely to lead to a win."""
-        options = []
-        for ladder in ladders:
+    def _hopeful(self) -> list[tuple[float, Candidate | None, list[Setting]]]:
+        """For each ladder worth climbing, best first: its outlook, its last rung tried, the rest."""
+        found = []
+        for ladder in self.ladders:
             climbed = [self.tried[s] for s in takewhile(self.tried.__contains__, ladder)]
-            if len(climbed) < len(ladder):
-                options.append((self._outlook(climbed, ladder[len(climbed)]), ladder[len(climbed)]))
-        outlook, setting = min(options, key=lambda option: option[0], default=(math.inf, None))
-        return setting if outlook < math.inf else None
+            if rest := ladder[len(climbed) :]:
+                outlook = self._outlook(climbed, rest[0]) if climbed else 1
+                found.append((outlook, climbed[-1] if climbed else None, rest))
+        return sorted((item for item in found if item[0] < math.inf), key=lambda item: item[0])
+
+    def _next_rung(self) -> Setting | None:
+        for _, last, rest in self._hopeful():
+            # Each rung doubles the code, which often more than doubles the time to compile it.
+            compile_s = 3 * (last.compile_s or 0) if last else 0
+            if not self.rough_s or self.elapsed + compile_s <= self.budget:
+                return rest[0]
+        return None
 
     def _outlook(self, climbed: list[Candidate], rung: Setting) -> float:
         """Roughly what the next rung's time will be over the best so far. Infinite if hopeless."""
         last, fastest = climbed[-1], min(self.rough_s.values(), default=math.inf)
-        # Each rung doubles the code, which often more than doubles the time to compile it.
-        if self.rough_s and self.elapsed + 3 * (last.compile_s or 0) > self.budget:
-            return math.inf
         if last.status == OVER_LIMIT:
             # Of all the options, only longer blocks save memory, by half at each rung at best.
             shrinking = len(climbed) == 1 or (last.temp_bytes or 0) < (climbed[-2].temp_bytes or 0)
@@ -167,46 +175,61 @@ class _Search:
             return math.inf
         return times[-1] / fastest
 
+    def _round(self, running: Sequence[Setting]) -> dict[Setting, float]:
+        taken = self.bench.sample([setting.name for setting in running], 1)
+        return {setting: taken[setting.name][0] for setting in running}
+
+    def _has_time(self, share: float, running: Sequence[Setting], done: int) -> bool:
+        round_s = sum(self.rough_s[setting] for setting in running)
+        # A long last compile must not cost the race its first rounds, if they are cheap.
+        is_cheap = done < 2 * MIN_ROUNDS and 2 * MIN_ROUNDS * round_s < self.budget / 10
+        return is_cheap or self.elapsed + round_s <= share * self.budget
+
     def race(self) -> Advice:
-        """Sample in interleaved rounds, dropping each candidate once it is clearly behind."""
         if not self.rough_s:
             return self._advice(None)
         reference, fastest = next(iter(self.rough_s)), min(self.rough_s.values())
-        running = [s for s, t in self.rough_s.items() if t < 2 * fastest or s == reference]
-        samples: dict[Setting, list[float]] = {s: [] for s in running}
-        ties = [min(self.rough_s, key=self.rough_s.__getitem__)]
+        close = [s for s, seconds in self.rough_s.items() if seconds < 2 * fastest]
+        entrants = list(dict.fromkeys([reference, *close]))
+        self.report(f"racing {len(entrants)} candidates")
+        heats, final = Series(self._round), Series(self._round)
+        running = finals.heats(heats, entrants, partial(self._has_time, HEATS))
 
-        def ratio(a: Setting, b: Setting) -> Ratio:
-            rounds = min(len(samples[a]), len(samples[b]))
-            return paired_ratio((samples[a][:rounds], samples[b][:rounds]))
+        # To be advised, one of ours has to beat the best of stock JAX, and that the simplest.
+        finalists = {reference, min(self.rough_s, key=candidates.complexity)}
+        for group in ([s for s in entrants if s.stock], running):
+            if group and heats.samples:
+                finalists.add(heats.simplest_of_the_fastest(group))
+            elif group:
+                finalists.add(min(group, key=self.rough_s.__getitem__))
+        in_order = [setting for setting in self.rough_s if setting in finalists]
+        best, in_doubt = finals.final(final, in_order, partial(self._has_time, 1))
 
-        self.report(f"racing {len(running)} candidates")
-        for done in range(1, MAX_ROUNDS + 1):
-            round_s = sum(self.rough_s[s] for s in running)
-            # A long last compile must not cost the race its first few rounds, if they are cheap.
-            cheap = done <= MIN_ROUNDS and MIN_ROUNDS * round_s < self.budget / 10
-            if self.elapsed + round_s > self.budget and not cheap:
-                break
-            taken = self.bench.sample([s.name for s in running], 1)
-            for s in running:
-                samples[s] += taken[s.name]
-            if done < 10 or done % 5 == 0:
-                leader = min(running, key=lambda s: ratio(s, running[0]).value)
-                behind = {s: ratio(s, leader) for s in running}
-                ties = [
-                    s
-                    for s, r in behind.items()
-                    if r.value <= TIE or (r.low <= 1 and r.value <= TIE**2)
-                ]
-                running = [s for s in running if behind[s].low <= TIE or s == reference]
-
-        for s in (s for s in samples if samples[s]):
-            speedup = ratio(reference, s)
-            self.tried[s] = replace(
-                self.tried[s], seconds=median(samples[s]), rounds=len(samples[s]), speedup=speedup
-            )
-        return self._advice(self.tried[min(ties, key=candidates.complexity)])
+        for series in (heats, final):
+            for setting, samples in series.samples.items():
+                self.tried[setting] = replace(
+                    self.tried[setting],
+                    seconds=series.seconds(setting),
+                    rounds=len(samples),
+                    speedup=series.speedup(setting, reference),
+                )
+        advice = self._advice(self.tried[best])
+        return replace(advice, in_doubt=self.tried[in_doubt]) if in_doubt else advice
 
     def _advice(self, best: Candidate | None) -> Advice:
-        tried = list(self.tried.values())
-        return Advice(best, tried, self.limit, self.call.length, self.elapsed, self.cut_short)
+        planned = [*self.basics, *(setting for ladder in self.ladders for setting in ladder)]
+        untried = [setting for setting in dict.fromkeys(planned) if setting not in self.tried]
+        wanted = {*self.basics, *(setting for *_, rest in self._hopeful() for setting in rest)}
+        left = [setting for setting in untried if setting in wanted]
+        left += filter(None, [self._sized()])
+        each_s = self.exploring_s / len(self.tried)
+        more_s = sum(each_s * max(s.unroll * s.block / 4, 1) for s in left)
+        return Advice(
+            best,
+            list(self.tried.values()),
+            self.limit,
+            0 if self.call.stops_early else self.call.length,
+            self.elapsed,
+            untried,
+            needs_s=(self.exploring_s + more_s) / EXPLORING if left else None,
+        )

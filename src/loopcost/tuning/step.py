@@ -1,4 +1,4 @@
-"""The user's step, as a function of arrays alone, and the scans that it calls."""
+"""The user's step, as a function of arrays alone, and the loops that it calls."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from loopcost.loops.while_loop import while_loop
 from loopcost.measure.agreement import coarsest_dtype
-from loopcost.measure.arguments import Arguments
+from loopcost.measure.arguments import Arguments, is_array
 from loopcost.measure.records import describe_error
 
 
 class Call(NamedTuple):
-    """One call of the scan."""
+    """One call of the loop."""
 
     length: int
+    """For a while loop, its bound, or 0 if it has none."""
     carry_bytes: int
     arguments: str
     """How to write its arguments after the body, in the line to paste."""
+    stops_early: bool = False
 
 
 class Step:
@@ -40,7 +43,12 @@ class Step:
         if not self.calls:
             raise ValueError(
                 "the step never calls the scan that make_step is given, so there is nothing to "
-                "tune; use that argument in place of jax.lax.scan"
+                "tune; use that argument in place of jax.lax.scan or loopcost.while_loop"
+            )
+        if len({call.stops_early for call in self.calls}) > 1:
+            raise ValueError(
+                "the step calls what make_step is given both as a scan and as a while loop; tune "
+                "one kind at a time"
             )
         if not outputs:
             raise ValueError("the step returns no arrays, so the compiler would remove all of it")
@@ -49,7 +57,25 @@ class Step:
     def using(self, scan: Callable[..., Any]) -> Callable[..., list[Any]]:
         return self.arguments.flat(lambda *args: self.make_step(scan)(*args))
 
-    def _spy(
+    def _spy(self, *args: Any, **options: Any) -> Any:
+        # A scan's first carry holds arrays, or is a module, where a while loop has its body.
+        second = args[1] if len(args) > 1 else options.get("body")
+        is_body = callable(second) and not any(map(is_array, jax.tree.leaves(second)))
+        return (self._spy_on_while_loop if is_body else self._spy_on_scan)(*args, **options)
+
+    def _note(self, final: object, length: int, arguments: str, stops_early: bool) -> None:
+        types = [jax.typeof(leaf) for leaf in jax.tree.leaves(final)]
+        size = sum(aval.size * aval.dtype.itemsize for aval in types)
+        self.calls.append(Call(length, size, arguments, stops_early))
+        self.carries += types
+
+    def _spy_on_while_loop(self, *args: Any, max_steps: int | None = None, **options: Any) -> Any:
+        final = while_loop(*args, max_steps=max_steps, **options)
+        arguments = "init" if max_steps is None else f"init, max_steps={max_steps}"
+        self._note(final, max_steps or 0, arguments, stops_early=True)
+        return final
+
+    def _spy_on_scan(
         self,
         f: Any,
         init: Any,
@@ -61,9 +87,10 @@ class Step:
     ) -> tuple[Any, Any]:
         final, ys = lax.scan(f, init, xs, length, reverse)
         steps = int(jax.tree.leaves(xs)[0].shape[0] if length is None else length)
-        types = [jax.typeof(leaf) for leaf in jax.tree.leaves(final)]
-        extras = (", length=length" if length is not None else "") + ", reverse=True" * reverse
-        size = sum(aval.size * aval.dtype.itemsize for aval in types)
-        self.calls.append(Call(steps, size, "init, xs" + extras))
-        self.carries += types
+        arguments = ["init", "xs"]
+        if length is not None:
+            arguments.append("length=length")
+        if reverse:
+            arguments.append("reverse=True")
+        self._note(final, steps, ", ".join(arguments), stops_early=False)
         return final, ys

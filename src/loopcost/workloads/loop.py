@@ -1,6 +1,7 @@
 """The shape that every scan workload takes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,6 @@ class Loop(NamedTuple):
     args: tuple[Any, ...]
 
 
-def gradient_of(loss: Callable[..., jax.Array], *args: Any) -> Loop:
+def gradient_of(loss: Callable[..., Any], *args: Any, has_aux: bool = False) -> Loop:
     """The value of `loss(scan, *args)`, and its gradient in the first of `args`."""
-    return Loop(lambda scan: jax.value_and_grad(lambda *args: loss(scan, *args)), args)
+    return Loop(lambda scan: jax.value_and_grad(partial(loss, scan), has_aux=has_aux), args)

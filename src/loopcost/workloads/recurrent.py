@@ -98,3 +98,29 @@ def ode(n: int, width: int) -> Loop:
         return jnp.mean(scan(step, phases, None, length=n)[0] ** 2)
 
     return gradient_of(loss, random_array(0, width), random_array(1, width))
+
+
+def five_deep(n: int) -> Loop:
+    """Five scans of n steps, each inside the last. It is traced, and never run."""
+
+    def loss(scan: Scan, rate: jax.Array, h: jax.Array) -> jax.Array:
+        def level(depth: int, h: jax.Array) -> jax.Array:
+            if depth == 0:
+                return jnp.sin(rate * h)
+            return scan(lambda h, _: (level(depth - 1, h), None), h, None, length=n)[0]
+
+        return level(5, h).sum()
+
+    return gradient_of(loss, jnp.float32(0.5), random_array(0, 200))
+
+
+def thousand_leaves(n: int) -> Loop:
+    """A carry of a thousand small arrays. It is traced, and never run."""
+
+    def loss(scan: Scan, rate: jax.Array, inputs: jax.Array) -> jax.Array:
+        def step(leaves: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], None]:
+            return [jnp.sin(rate * leaf + x) for leaf in leaves], None
+
+        return jnp.stack(scan(step, [jnp.ones(4)] * 1000, inputs)[0]).sum()
+
+    return gradient_of(loss, jnp.float32(0.5), random_array(0, n))

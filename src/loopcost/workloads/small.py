@@ -92,3 +92,16 @@ LOOPS: dict[str, Callable[[int], Loop]] = {
     build.__name__: build
     for build in (scalar_map, many_leaves, layer_stack, noisy_walk, wave, row_updates)
 }
+
+
+def simulate(rate: jax.Array, u: jax.Array, frames: int, steps: int) -> jax.Array:
+    """A ring that reacts and diffuses, as a library would write it: a scan of scans."""
+
+    def step(u: jax.Array, _: None) -> tuple[jax.Array, None]:
+        return u + 0.01 * (jnp.roll(u, 1) + jnp.roll(u, -1) - 2 * u + jnp.sin(rate * u)), None
+
+    def frame(u: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        u, _ = jax.lax.scan(step, u, length=steps)
+        return u, jnp.mean(u**2)
+
+    return jax.lax.scan(frame, u, length=frames)[1].mean()

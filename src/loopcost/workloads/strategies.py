@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from equinox.internal import scan as equinox_scan
 from jax import lax
 
-from loopcost.loops.setting import FAMILIES, Setting
+from loopcost.loops.calling import Written
+from loopcost.loops.setting import Setting
 from loopcost.measure.variant import Variant
 from loopcost.workloads.loop import Scan
 
@@ -121,5 +122,4 @@ def strategy(variant: Variant) -> Scan:
     options: dict[str, Any] = variant.options
     if variant.family in RIVALS:
         return partial(RIVALS[variant.family], **options)
-    checkpoint = next(kind for kind, family in FAMILIES.items() if family == variant.family)
-    return Setting(checkpoint, **options)
+    return Written(Setting.of_family(variant.family, **options))

@@ -66,6 +66,8 @@ def workload(loop: str, n: int, **size: Any) -> Loop:
         "RNN of 512": recurrent.batched_rnn,
         "GRU": recurrent.gru,
         "MLP": recurrent.mlp,
+        "five scans deep": recurrent.five_deep,
+        "1,000 leaves": recurrent.thousand_leaves,
         "ODE": partial(recurrent.ode, width=128),
     }
     return (loops | small.LOOPS)[loop](n)

@@ -1,4 +1,4 @@
-"""Tracing plus compiling at default settings. Each sample is one whole build."""
+"""Tracing plus compiling at default settings, and tracing alone for two hard cases."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,12 +6,19 @@ from typing import Any
 from loopcost.measure.bench import Bench
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import DEFAULT, EQUINOX, scans, transformer_size, workload
+from loopcost.study.experiments._scans import (
+    DEFAULT,
+    EQUINOX,
+    PLAIN,
+    scans,
+    transformer_size,
+    workload,
+)
 from loopcost.study.plan import Plan, Point
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    rounds = plan.pick(1, 3, 3 if plan.gpu else 5)
+    rounds = plan.pick(1, 3, 3)
     yield Point(
         {
             "loop": "RNN of 32",
@@ -29,12 +36,19 @@ def points(plan: Plan) -> Iterator[Point]:
                 "rounds": 3,
             }
         )
+    if plan.full and not plan.gpu:
+        for loop, n, rounds in (("five scans deep", 50, 5), ("1,000 leaves", 200, 1)):
+            yield Point({"loop": loop, "lengths": [n], "rounds": rounds, "sweep": "tracing"})
 
 
-def measure(bench: Bench, lengths: list[int], rounds: int, **size: Any) -> list[Record]:
+def measure(
+    bench: Bench, lengths: list[int], rounds: int, sweep: str = "", **size: Any
+) -> list[Record]:
+    compiling = sweep != "tracing"
+    rival = EQUINOX if compiling else PLAIN
     entries = {
         Variant(variant.family, n=n): entry
         for n in lengths
-        for variant, entry in scans(workload(n=n, **size), [EQUINOX, DEFAULT]).items()
+        for variant, entry in scans(workload(n=n, **size), [rival, DEFAULT]).items()
     }
-    return bench.compare_builds(entries, rounds)
+    return bench.compare_builds(entries, rounds, compiling)

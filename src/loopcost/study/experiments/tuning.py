@@ -1,7 +1,7 @@
 """`tune`'s advice, with and without a tight memory limit, scored by an exhaustive search."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from loopcost.study.experiments._scans import scans, transformer_size, workload
 from loopcost.study.experiments.small_loops import LENGTHS, usual_length
 from loopcost.study.plan import Plan, Point
 from loopcost.tuning.advice import Advice
+from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK
 from loopcost.tuning.search import tune
 
 TIGHT = {"row_updates": 1.5, "scalar_map": 1.0}
@@ -47,13 +48,14 @@ def points(plan: Plan) -> Iterator[Point]:
 def grid(n: int) -> list[Setting]:
     """Every schedule with every unroll or block up to 8, `lax.scan` up to 16, and stock recipes."""
     factors = sorted({min(k, n) for k in (2, 4, 8)})
-    settings = [Setting(unroll=k) for k in sorted({min(k, n) for k in (1, 2, 4, 8, 16)})]
-    settings += [Setting("stock"), Setting("stock", min(4, n)), Setting("default", hoist=True)]
-    settings += [Setting("stock", policy="dots_saveable")]
+    settings = [replace(PLAIN, unroll=k) for k in sorted({min(k, n) for k in (1, 2, 4, 8, 16)})]
+    settings += [STOCK, replace(STOCK, unroll=min(4, n)), replace(STOCK, policy="dots_saveable")]
+    settings += [DEFAULT, HOISTED]
     for schedule in ("step", "nested", "binomial"):
-        settings += [Setting(schedule), Setting(schedule, policy="dots_saveable")]
+        named = Setting(checkpoint=schedule)
+        settings += [named, replace(named, policy="dots_saveable")]
         settings += [
-            s for k in factors for s in (Setting(schedule, unroll=k), Setting(schedule, block=k))
+            s for k in factors for s in (replace(named, unroll=k), replace(named, block=k))
         ]
     return settings
 
@@ -65,8 +67,8 @@ def _record(advice: Advice) -> Record:
         "elapsed_s": advice.elapsed_s,
         "plain_bytes": advice.candidates[0].temp_bytes,
         "tried": len(advice.candidates),
-        "pick": best and best.scan.name,
-        "setting": best and asdict(best.scan),
+        "pick": best and best.setting.name,
+        "setting": best and asdict(best.setting),
         "code": best and best.code,
         "verdict": advice.verdict,
         "diagnosis": advice.diagnosis,
@@ -88,6 +90,6 @@ def measure(bench: Bench, budget: float, exhaustive: bool, **size: Any) -> list[
     picks = [
         Setting(**record.facts["setting"]) for record in records if record.facts.get("setting")
     ]
-    settings = [Setting(), *picks, *(grid(size["n"]) if exhaustive else [])]
+    settings = [PLAIN, *picks, *(grid(size["n"]) if exhaustive else [])]
     variants = [Variant(setting.family, **setting.options) for setting in settings]
     return records + bench.compare(scans(loop, variants, AgreesWithFirst(size.get("dtype"))))

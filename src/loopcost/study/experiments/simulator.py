@@ -1,0 +1,35 @@
+"""A simulator that someone else wrote, as it stands and under `with_scan`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+
+from loopcost.loops.scan import scan
+from loopcost.loops.with_scan import with_scan
+from loopcost.measure.agreement import AgreesWithFirst
+from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.records import Record
+from loopcost.study.plan import Plan, Point, Priority
+from loopcost.workloads.recurrent import random_array
+from loopcost.workloads.small import simulate
+
+
+def points(plan: Plan) -> Iterator[Point]:
+    yield Point({"n": plan.pick(20, 100, 100)}, Priority.MAIN, side_by_side=True)
+
+
+def checkpointed(f: object, *args: object, **options: object) -> object:
+    return jax.lax.scan(jax.checkpoint(f), *args, **options)  # type: ignore[arg-type]
+
+
+def measure(bench: Bench, n: int) -> list[Record]:
+    loss = partial(simulate, frames=n, steps=n)
+    losses = {
+        "as written": loss,
+        "jax.checkpoint on both scans": with_scan(loss, checkpointed),
+        "with_scan": with_scan(loss),
+        "with_scan, memory=200 kB": with_scan(loss, partial(scan, memory="200 kB")),
+    }
+    args, check = (0.5, random_array(0, 1024)), AgreesWithFirst()
+    return bench.compare({name: Entry(jax.grad(f), args, check) for name, f in losses.items()})
