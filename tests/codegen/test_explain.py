@@ -1,17 +1,25 @@
 """`loopcost.explain`, on programs whose counts are known."""
 
+import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import python
+from jax.experimental import pallas as pl
+from support import python, write_run
 
 import loopcost
 from loopcost import explain
+from loopcost.codegen import compiler, constants, graphs
 from loopcost.codegen.cards import CARDS
 from loopcost.codegen.explanation import Explanation
+from loopcost.codegen.hlo import Module
+from loopcost.loops import compat
+from loopcost.measure.records import Record
+from loopcost.study.experiments import ceilings
+from loopcost.workloads import mosaic, recurrent, tile
 from loopcost.workloads.strategies import evaluations
 
 compiles = pytest.mark.codegen
@@ -141,7 +149,9 @@ def test_donated_arguments_count_once_and_unused_ones_count():
 
 @compiles
 def test_a_callback_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match=r"calls Python \(debug_"):
+    with pytest.raises(
+        NotImplementedError, match=r"calls Python \(debug_\w+ at \S*test_explain.py:\d+"
+    ):
         explain(lambda x: jax.debug.print("{}", x) or x + 1, VECTOR)
 
 
@@ -176,3 +186,157 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(NotImplementedError, match=r"pip install '.\[codegen\]'"):
         explain(jnp.sin, VECTOR)
+
+
+@compiles
+def test_diffrax_is_told_its_remedy():
+    diffrax = pytest.importorskip("diffrax")
+
+    def solve(y, **options):
+        term = diffrax.ODETerm(lambda t, y, _: -y)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, y, **options).ys
+
+    with pytest.raises(NotImplementedError, match="throw=False"):
+        explain(solve, shaped(8))
+    assert explain(partial(solve, throw=False), shaped(8), trips=10).launches > 10
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("loop", "kernels", "graphs_a_step", "waits_a_step"),
+    [("scan", 2, 0, 0), ("scan", 8, 1, 0), ("while_loop", 8, 1, 1), ("cond", 8, 1, 1)],
+)
+def test_launches_graphs_and_waits_are_counted_apart(loop, kernels, graphs_a_step, waits_a_step):
+    step = partial(ceilings.LOOPS[loop], kernels, 1000)
+    found = explain(step, shaped(256), shaped(dtype="int32"), trips=1000)
+    assert kernels < found.launches / 1000 < kernels + 4
+    assert round(found.graph_launches / 1000) == graphs_a_step
+    assert round(found.host_waits / 1000) == waits_a_step
+
+
+def long_body_with_a_cond(x, flags):
+    def step(x, flag):
+        return lax.cond(flag, jnp.sin, jnp.cos, ceilings.tiny_kernels(6, x)), None
+
+    return lax.scan(step, x, flags)[0]
+
+
+@compiles
+def test_a_cond_inside_a_graph_is_no_wait():
+    found = explain(long_body_with_a_cond, shaped(256), shaped(50, dtype=bool))
+    assert (found.host_waits, found.graph_launches) == (0, 50)
+    assert found.seconds < 0.7 * found.launches * found.constants.launch_s
+
+
+GRU = recurrent.gru(20, 32, 4, 8)
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (long_body_with_a_cond, (shaped(256), shaped(50, dtype=bool))),
+        (GRU.make_step(lax.scan), GRU.args),
+        (GRU.make_step(partial(loopcost.scan, checkpoint="binomial")), GRU.args),
+    ],
+)
+def test_the_graphs_are_those_in_xlas_own_dump(function, args, tmp_path):
+    with compiler._on(CARDS["H100"]) as card:
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card), args)
+        built = jax.jit(function).lower(*shapes).compile({"xla_dump_to": str(tmp_path)})
+    module = Module(built.as_text())
+
+    def ours(name):
+        runs = graphs.runs(module, name)
+        outside = (op for is_graph, run in runs if not is_graph for op in run)
+        inner = (
+            c for op in outside for c in [*op.branches, *op.calls("body"), *op.calls("condition")]
+        )
+        return sum(is_graph for is_graph, _ in runs) + sum(map(ours, inner))
+
+    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes*")
+    assert ours(module.entry) == len(re.findall(r"kCommandBuffer", dump.read_text())) > 0
+
+
+@compiles
+def test_float64_runs_at_its_own_rate():
+    with jax.enable_x64():
+        found = explain(jnp.matmul, *[shaped(8192, 8192, dtype="float64")] * 2, card="RTX 4090")
+    assert found.seconds == pytest.approx(2 * 8192**3 / (82.6e12 / 64), rel=0.05)
+
+
+def test_measured_constants_replace_assumed_ones_and_are_named(tmp_path, monkeypatch):
+    def steps(graphs, **step_s):
+        records = [
+            Record(f"{loop} {k}", samples_s=[100 * seconds(k)], family=loop, options={"kernels": k})
+            for loop, seconds in step_s.items()
+            for k in (1, 8, 32)
+        ]
+        return "ceilings", {"sweep": "steps", "n": 100, "graphs": graphs}, records
+
+    points = [
+        steps(False, scan=lambda k: 3e-6 * (k + 1), while_loop=lambda k: 3e-6 * (k + 2) + 20e-6),
+        steps(True, scan=lambda k: 4e-6 + 1e-6 * (k + 1)),
+    ]
+    write_run(tmp_path / "card", points, platform="gpu", device="NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr("loopcost.shipped.RESULTS", tmp_path)
+    found = constants.for_card.__wrapped__(CARDS["H100"])
+    times = found.launch_s, found.wait_s, found.graph_launch_s, found.graph_kernel_s
+    assert times == pytest.approx((3e-6, 20e-6, 4e-6, 1e-6), rel=0.01)
+    text = repr(Explanation(CARDS["H100"], LIBRARY_CALLS, 0, 0, 0, 0, known_constants=found))
+    assert "Measured: 3.00 µs for a launch" in text and "From the datasheet: bandwidth" in text
+    assert not constants.for_card.__wrapped__(CARDS["A100"]).measured
+
+
+def moving_average(steps, unroll=1, interpret=False):
+    def kernel(x_ref, y_ref):
+        def step(j, mean):
+            return 0.9 * mean + 0.1 * x_ref[j]
+
+        y_ref[...] = loopcost.pallas.fori_loop(0, steps(), step, jnp.zeros(128), unroll=unroll)
+
+    options = {"compiler_params": compat.triton_params(interpret), "interpret": interpret}
+    return pl.pallas_call(kernel, shaped(128), grid=(4,), **options)
+
+
+@compiles
+def test_an_interpreted_kernel_warns_and_is_given_no_machine_code():
+    with pytest.warns(UserWarning, match="interpret=True"):
+        assert not explain(moving_average(lambda: 256, interpret=True), shaped(256, 128)).kernels
+
+
+@compiles
+def test_a_causal_loop_is_counted_for_its_last_program_and_totals_compare_across_unrolls():
+    def causal():
+        return 64 * (pl.program_id(0) + 1)
+
+    fixed, growing, unrolled, growing_unrolled = (
+        explain(moving_average(steps, unroll), shaped(256, 128)).kernels[0]
+        for unroll in (1, 4)
+        for steps in (lambda: 256, causal)
+    )
+    assert (growing.steps, growing.program, growing_unrolled.steps) == (256, (3,), 64)
+    for kernel in (fixed, growing, unrolled, growing_unrolled):
+        assert kernel.instructions["memory"] in range(256, 270)
+    assert unrolled.instructions_per_step > 3 * fixed.instructions_per_step
+    assert 0.7 < unrolled.instructions_per_thread / fixed.instructions_per_thread < 1.3
+
+
+@compiles
+@pytest.mark.parametrize("how", ["constraint", "shard_map"])
+def test_a_mesh_is_refused_in_a_sentence(how):
+    mesh = jax.make_mesh(
+        (2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    step = jax.shard_map(jnp.sin, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    if how == "constraint":
+        step = partial(lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, jax.P("d")))
+    with pytest.raises(NotImplementedError, match="names a mesh"):
+        explain(step, shaped(64))
+
+
+@compiles
+def test_a_mosaic_kernel_for_an_absent_ampere_card_is_refused_before_llvm_can_abort():
+    kernel = mosaic.mosaic_kernel(tile.PROGRAMS["fori_loop"], interpret=False)
+    with pytest.raises(NotImplementedError, match="only for Hopper"):
+        explain(kernel, shaped(4, 2048, 64, dtype="float16"), card="A100")

@@ -3,16 +3,17 @@
 import jax
 import pytest
 
+from loopcost.loops import compat
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Bench
 from loopcost.measure.variant import Variant
 from loopcost.study import plan
-from loopcost.study.experiments import attention, tile
+from loopcost.study.experiments import _stopping, attention, ceilings, tile
 from loopcost.workloads import transformer
 from loopcost.workloads.strategies import strategy
 
 pytestmark = pytest.mark.gpu
-BENCH = Bench(plan.EFFORTS["smoke"])
+BENCH = Bench(plan.EFFORTS["smoke"], gpu=True)
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +26,8 @@ def on_the_card():
 def triton():
     if float(jax.devices("gpu")[0].compute_capability) < 8:
         pytest.skip("this card has no Triton back end, which needs compute capability 8.0")
+    if not compat.HAS_TRITON:
+        pytest.skip("this JAX has no Triton back end")
 
 
 def failures(records):
@@ -41,8 +44,8 @@ def test_the_last_tile_of_two_billion_elements(triton):
 
 
 def test_mosaic_kernels():
-    if float(jax.devices("gpu")[0].compute_capability) < 9 or jax.__version_info__ < (0, 11):
-        pytest.skip("needs JAX 0.11, and an H100 or newer")
+    if float(jax.devices("gpu")[0].compute_capability) < 8 or jax.__version_info__ < (0, 11):
+        pytest.skip("needs JAX 0.11, and compute capability 8.0")
     records = tile.measure(BENCH, "mosaic", 2048, 8, "Mosaic GPU", "float16", tile.MAIN_CONTROLS)
     assert not failures(records)
 
@@ -66,3 +69,13 @@ def test_gradients_in_bfloat16(variant):
     agrees = AgreesWithFirst("bfloat16")
     for scan in (jax.lax.scan, strategy(variant)):
         assert agrees(jax.jit(loop.make_step(scan))(*loop.args))["error"] < 0.09
+
+
+def test_a_loop_that_stops_early():
+    variants = [_stopping.EQUINOX, *_stopping.ours([4])]
+    assert not failures(_stopping.compare(BENCH, variants, loop="fixed point", n=200, share=0.5))
+
+
+def test_the_loops_that_measure_the_cards_constants():
+    variants = [Variant(loop, kernels=8) for loop in ceilings.LOOPS]
+    assert not failures(ceilings.measure(BENCH, "steps", 20, variants=variants))

@@ -6,16 +6,21 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import pytest
 from support import ROOT, environment, python
 from typer.testing import CliRunner
 
 from loopcost.cli import app
-from loopcost.measure import store
-from loopcost.study import fingerprint, plan, runner
+from loopcost.measure import store, table, timing
+from loopcost.measure.agreement import AgreesWithFirst
+from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.builds import Builds
+from loopcost.study import plan, runner
 from loopcost.study.parameters import Parameters
 
 
@@ -97,19 +102,58 @@ def test_retry_and_edits_to_the_measured_code(host):
     assert run().returncode == 0 and status() == "wrong"
     (host / "broken").unlink()
     file = host / "loopcost/study/experiments/faults.py"
-    file.write_text(file.read_text().replace("all goes wrong", "much goes wrong") + "# A remark.\n")
     assert run("--retry").returncode == 0 and status() == "ok"
+    file.write_text(file.read_text().replace("flaky(", "shaky(").replace(" flaky)", " shaky)"))
+    assert "1 already done" in run("--out", "out").stdout, "a new name changes no program"
     file.write_text(file.read_text().replace("x + x", "x * 2"))
     refused = run("--out", "out")
-    assert refused.returncode == 2 and "faults.py has changed" in refused.stderr
-    assert "Starting afresh" in run().stdout and len(measured(host)) == 3
+    assert refused.returncode == 2 and "a program of faults n=2 has changed" in refused.stderr
+    assert "Starting afresh" in run().stdout
     assert store.read_points(host / "out/earlier/1")
 
 
-def test_a_fingerprint_reaches_the_workload_and_no_plot():
-    files = fingerprint.of_experiment("tile", None)
-    assert {"workloads/tile.py", "loops/fori.py"} <= set(files)
-    assert not {"study/plots.py", "loops/scan.py"} & set(files)
+def test_built_side_by_side_a_crash_is_still_laid_at_its_variants_door(host):
+    file = host / "loopcost/study/experiments/faults.py"
+    together = file.read_text().replace(
+        '"flaky"]})', '"crashes" if n == 3 else "flaky"]}, side_by_side=True)'
+    )
+    file.write_text(together)
+    sound, crashed = measure(host, "faults", "--sizes", "2 3")
+    assert [(r.status, bool(r.samples_s)) for r in crashed.values()][:2] == [
+        ("ok", True),
+        ("crashed", False),
+    ]
+    assert sound["flaky"].samples_s and sound["flaky"].program == sound["right"].program
+
+
+def test_a_shared_build_is_marked_and_never_overlaps_a_timing(monkeypatch):
+    bench, sample = Bench(plan.EFFORTS["smoke"], builds=Builds()), timing.Program.sample
+    bench.builds.started["a coming point", "slow"] = bench.builds.pool.submit(time.sleep, 2)
+
+    def checked_sample(program, calls):
+        assert all(build.done() for build in bench.builds.started.values())
+        return sample(program, calls)
+
+    monkeypatch.setattr(timing.Program, "sample", checked_sample)
+    records = bench.compare({"sine": Entry(jnp.sin, (jnp.ones(4),), AgreesWithFirst())})
+    assert records[0].shared_build and records[0].compile_s and records[0].samples_s
+    assert table.of_records(records).compile_s.isna().all()
+
+
+def test_compile_times_that_are_results_are_built_alone():
+    tasks = runner.dry_run(Parameters("full"), (), False, "H100")
+    alone = {(t.experiment, t.point.params.get("sweep")) for t in tasks if not t.point.side_by_side}
+    assert {("tile", "length"), ("build_time", None)} <= alone
+    assert "transformer" not in dict(alone)
+
+
+def test_without_triton_a_gpu_measures_both_sweeps_on_mosaic():
+    card = replace(plan.Plan.for_card(Parameters("full"), "A100"), triton=False)
+    headline = [task.point.params for task in plan.schedule(["tile"], card, headline=True)]
+    assert {(p["sweep"], p["backend"]) for p in headline} == {
+        ("length", "Mosaic GPU"),
+        ("unroll", "Mosaic GPU"),
+    }
 
 
 def test_falling_back_to_the_cpu_is_said_loudly(tmp_path):
@@ -139,8 +183,10 @@ def test_the_four_curves_come_first(profile, card):
 
 def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
     tasks = runner.dry_run(Parameters("full"), (), False, "H100")
-    later = [t.point.params.get("sweep", t.experiment) for t in tasks if t.point.priority > 1]
-    assert list(dict.fromkeys(later))[:5] == [
+    later = [t.point.priority.name.lower() for t in tasks if t.point.priority > 1]
+    assert list(dict.fromkeys(later))[:7] == [
+        "ceilings",
+        "halting",
         "controls",
         "mosaic",
         "attention",

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 
 import pytest
 from support import ROOT, write_run
@@ -113,7 +114,11 @@ def test_a_run_made_otherwise_is_never_mixed_in(run, change):
     [
         (store.HEADER, "", "not JSON"),
         (store.HEADER, "[1]", "not written by loopcost"),
-        (store.HEADER, json.dumps({"format": store.FORMAT, "version": 3}), "upgrade loopcost"),
+        (
+            store.HEADER,
+            json.dumps({"format": store.FORMAT, "version": store.VERSION + 1}),
+            "upgrade loopcost",
+        ),
         (store.HEADER, json.dumps({"format": store.FORMAT, "version": 1}), "incomplete"),
         (store.POINTS, "a shopping list", "line 1, is not a point"),
         (store.POINTS, '\n{"experiment": "sums"}\n', "line 2, is not a point"),
@@ -162,3 +167,15 @@ def test_version_1_opens_whole_with_its_labels_read():
         "jax.checkpoint",
         False,
     ]
+
+
+def test_version_2_opens_whole_and_is_not_resumed(tmp_path):
+    folder = shutil.copytree(ROOT / "results/cpu-jax-0.12.1", tmp_path / "run")
+    assert store.read_header(folder)["version"] == 2
+    stored = [json.loads(line) for line in (folder / store.POINTS).read_text().splitlines()]
+    for old, point in zip(stored, store.read_points(folder), strict=True):
+        for fields, record in zip(old["records"], point.records, strict=True):
+            assert fields.items() <= vars(record).items()
+    assert loopcost.results(folder).compile_s.notna().sum() > 500
+    with pytest.raises(StoreError, match="an earlier loopcost"):
+        write_run(folder, [])

@@ -12,9 +12,9 @@ from jax import lax
 from support import needs_nnx
 
 import loopcost
-from loopcost.loops.sizes import parse_bytes
 from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
+from loopcost.loops.sizes import parse_bytes
 from loopcost.measure import timing
 from loopcost.measure.statistics import Ratio
 from loopcost.tuning import candidates, search

@@ -105,3 +105,32 @@ def test_options_and_tune_compose():
     advice = loopcost.tune(make_step, XS[3], budget=1, progress=False)
     for scan in (advice.best.scan, partial(loopcost.scan, hoist=True, memory="1 MB")):
         assert_close(make_step(scan)(XS[3]), expected)
+
+
+@needs_nnx
+def test_what_the_function_changes_in_an_nnx_module_is_put_back():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def changed(wrap):
+        norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+        wrap(lambda norm: inner(norm(XS)[0]))(norm)
+        return norm.mean[...]
+
+    assert changed(lambda f: f).any()
+    assert_close(changed(loopcost.with_scan), changed(lambda f: f))
+    norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with pytest.raises(Exception, match=r"with_scan.*Pass an NNX model as an argument"):
+        loopcost.with_scan(lambda: inner(norm(XS)[0]))()
+
+
+@needs_nnx
+def test_a_numpyro_model_is_told_what_to_wrap():
+    numpyro = pytest.importorskip("numpyro")
+
+    def model():
+        numpyro.factor(
+            "fit", inner(numpyro.sample("w", numpyro.distributions.Normal()) * XS[1]).sum()
+        )
+
+    with pytest.raises(Exception, match=r"with_scan.*log density"):
+        numpyro.infer.util.log_density(loopcost.with_scan(model), (), {}, {"w": 0.5})

@@ -2,19 +2,18 @@
 
 import json
 import re
-import shutil
 from base64 import b64encode
 from functools import cache
 
 import nbformat
+import pandas as pd
 import pytest
 from support import ROOT
 
-import loopcost
-from loopcost.study import findings, plots, scores, select, show
+from loopcost.study import captions, evidence, missing, plots, predictions, select, show, standings
 from loopcost.study.report import page
 
-FULL = ROOT / "results/cpu-jax-0.12.1"
+FULL = ROOT / "results/xeon-jax-0.12.1"
 MARKUP = "<script>alert(1)</script> [a](https://b.c) ![a](b) `a` **a** | $\\a$"
 
 
@@ -22,16 +21,14 @@ def altered(folder, change, **machine):
     """`change` takes a point, and returns the points to store in its place."""
     header = json.loads((FULL / "run.json").read_text())
     header["machine"] |= machine
+    folder.mkdir(exist_ok=True)
     (folder / "run.json").write_text(json.dumps(header))
     points = map(json.loads, (FULL / "points.jsonl").read_text().splitlines())
-    lines = [
-        json.dumps(new)
-        for point in points
-        if "card" not in point["params"]
-        for new in change(point)
-    ]
+    # With no version of the harness, a point is not traced again.
+    timed = (point | {"harness": None} for point in points if "card" not in point["params"])
+    lines = [json.dumps(new) for point in timed for new in change(point)]
     (folder / "points.jsonl").write_text("\n".join(lines) + "\n")
-    return select.with_published_counts(loopcost.results(folder))
+    return evidence.load(folder)
 
 
 def render(results, folder, monkeypatch):
@@ -49,16 +46,15 @@ def render(results, folder, monkeypatch):
     for module in (show, plots):
         monkeypatch.setattr(module, "display", display)
     monkeypatch.setattr(plots.Figure, "savefig", savefig)
+    monkeypatch.setattr("loopcost.study.notebook.results", lambda *_, **__: results)
     for chapter in page.CHAPTERS:
-        notebook = nbformat.read(ROOT / "notebooks" / f"{chapter}.ipynb", 4)
-        names = {"results": results, "folders": [folder]}
+        notebook, names = nbformat.read(ROOT / "notebooks" / f"{chapter}.ipynb", 4), {}
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             tags, outputs[:] = cell.metadata.get("tags", []), []
-            if "setup" in tags:
-                exec(re.split(r"\n(?:folders|results) = ", cell.source)[0], names)
-            elif "live" not in tags:
-                exec(cell.source, names)
-                assert outputs or {"parameters", "quiet"} & set(tags), cell.source
+            if "live" not in tags:
+                with missing.told():
+                    exec(cell.source, names)
+                assert outputs or {"parameters", "setup", "quiet"} & set(tags), cell.source
             cell.outputs = list(outputs)
         nbformat.write(notebook, folder / f"{chapter}.ipynb")
     rendered = page.render(folder)
@@ -74,20 +70,60 @@ def headings(html):
     return re.findall(r"<h[23][^>]*>(.*?)</h", html)
 
 
-def test_a_short_visit_to_a_gpu_whose_name_is_markup(tmp_path, monkeypatch):
-    def few(point):
+def test_two_points_from_a_gpu_whose_name_is_markup_stand_beside_the_cpus_curves(
+    tmp_path, monkeypatch
+):
+    def two(point):
         params = point["params"]
-        if point["experiment"] == "benchmark":
-            return [point] * (params["loop"] == "RNN of 32")
-        return [point] * (params.get("sweep") == "length" and params["T"] == 8192)
+        is_kept = params.get("sweep") == "length" and params["T"] in (2048, 8192)
+        return [point] if is_kept else []
 
-    results = altered(tmp_path, few, platform="gpu", device=MARKUP, xla_flags=MARKUP)
+    altered(tmp_path / "gpu", two, platform="gpu", device=MARKUP, xla_flags=MARKUP)
+    results = evidence.load(FULL, tmp_path / "gpu")
+    rows = select.on_each_device(
+        results.query("experiment == 'tile' and sweep == 'length'"), "Python loop"
+    )
+    assert [case["T"].nunique() for _, case in select.cases(rows)] == [2, 6]
     text, figures = render(results, tmp_path, monkeypatch)
-    assert "Times lead with a run on &lt;script&gt;alert(1)&lt;/script&gt; [a](https://b.c)" in text
+    assert (
+        "A GPU was timed" in text
+        and "&lt;script&gt;alert(1)&lt;/script&gt; [a](https://b.c)" in text
+    )
     assert "<script" not in text and 'href="https://b.c' not in text
-    assert "At T=8,192" in text and "pallas-slowdown-by-length.png" in figures
-    assert "medians over" not in text and "needs the whole benchmark" in text
-    assert "As timed, unrolling" not in text and "transformer-by-unroll.png" not in figures
+    assert (
+        "At T=8,192" in text
+        and {"pallas-slowdown-by-length.png", "transformer-by-unroll.png"} <= figures
+    )
+
+
+def test_a_run_split_in_two_is_the_whole_and_the_newest_try_counts(tmp_path):
+    def half(parity):
+        places = iter(range(10**6))
+        return lambda point: [point] if next(places) % 2 == parity else []
+
+    def figures(results):
+        return results.drop(columns="folder")
+
+    whole = altered(tmp_path / "whole", lambda point: [point])
+    altered(tmp_path / "odd", half(1)), altered(tmp_path / "even", half(0))
+    pd.testing.assert_frame_equal(
+        figures(evidence.load(tmp_path / "odd", tmp_path / "even")), figures(whole)
+    )
+
+    def slower(when):
+        def change(point):
+            records = [r | {"samples_s": [7.0] * 5} for r in point["records"]]
+            is_kept = point["experiment"] == "simulator"
+            return [point | {"finished": when, "records": records}] if is_kept else []
+
+        return change
+
+    for when, counts in (("2001-01-01T00:00:00+00:00", False), ("2101-01-01T00:00:00+00:00", True)):
+        altered(tmp_path / "again", slower(when))
+        rows = evidence.load(tmp_path / "again", tmp_path / "whole").query(
+            "experiment == 'simulator'"
+        )
+        assert (rows.seconds == 7).all() == counts and len(rows) == 4
 
 
 @pytest.mark.parametrize("place", [0, 1])
@@ -103,78 +139,69 @@ def test_a_failed_baseline_or_variant_is_told_where_its_figure_would_be(
                 if name in records[place]
             }
             records[place] = kept | {"status": "timed out", "detail": "not done within 90 s"}
-        return [point] * (point["experiment"] not in ("harness", "tuning"))
+        return [] if point["experiment"] in ("harness", "tuning") else [point]
 
     text, figures = render(altered(tmp_path, broken), tmp_path, monkeypatch)
-    what = ["Not shown: Python loop", "Left out: fori_loop"][place]
+    what = ["Not shown or checked: Python loop", "Left out: fori_loop"][place]
     assert re.search(what + r" at T=\d+[^<]*timed out \(not done within 90 s\)", text)
     assert ("pallas-slowdown-by-length.png" in figures) == bool(place)
 
 
-def test_two_widths_are_both_quoted_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
+def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
     def two_widths(point):
         wider = point | {"params": point["params"] | {"width": 256}}
-        return [point, wider] * (point["experiment"] == "transformer")
+        return [point, wider] if point["experiment"] == "transformer" else []
 
-    text, _ = render(
-        altered(tmp_path, two_widths, platform="tpu", device="TPU v5"), tmp_path, monkeypatch
-    )
-    assert "(width 128, measured on TPU v5" in text and "(width 256, measured on TPU v5" in text
-    assert "measured on CPU" not in text and "on a CPU (" not in text
+    results = altered(tmp_path, two_widths, platform="tpu", device="TPU v5")
+    text, _ = render(results, tmp_path, monkeypatch)
+    assert "width 128," in text and "width 256," in text and "Measured on TPU v5" in text
+    assert "on a CPU (" not in text and "Not shown or checked: these runs did not measure" in text
 
 
-def test_unrolling_is_told_for_the_card_that_was_compiled_for(tmp_path, monkeypatch):
-    shutil.copytree(FULL, tmp_path, dirs_exist_ok=True)
-    text, _ = render(published().query("device != 'H100'"), tmp_path, monkeypatch)
-    assert "Unrolled 4 times for the A100" in text
+def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
+    def slow_library(point):
+        for record in point["records"]:
+            if (
+                record["variant"].startswith(("loopcost", "float32 scalar"))
+                and "samples_s" in record
+            ):
+                record["samples_s"] = [1000 * s for s in record["samples_s"]]
+        return [point] if point["experiment"] in ("tile", "benchmark", "halting") else []
+
+    real = predictions.kernel_seconds
+    monkeypatch.setattr(predictions, "kernel_seconds", lambda code, card: 3 * real(code, card))
+    text, _ = render(altered(tmp_path, slow_library), tmp_path, monkeypatch)
+    denied = re.findall(r"Not so in this run.</strong> (\w+ \w+)", text)
+    assert {"At T", "At the", "Its median", "At worst"} <= set(denied)
 
 
 @cache
 def published():
-    return select.with_published_counts(loopcost.results(FULL))
+    return evidence.load()
 
 
 def test_nothing_compiled_or_predicted_is_called_measured():
-    code = scores.shallow_code(published())
-    assert select.source(code).startswith("compiled for the H100")
-    assert select.source(scores.predicted(code)).startswith("predicted from code compiled for")
-
-
-def test_a_baseline_labelled_as_in_format_1_gives_the_same_curve():
-    spelt_out = {"lax.scan": "lax.scan unroll=1"}
-    released = published().replace({"variant": spelt_out, "baseline": spelt_out})
-    assert list(scores.unroll_curve(released).ratio) == list(scores.unroll_curve(published()).ratio)
-
-
-def test_a_model_that_misses_is_said_to(monkeypatch):
-    assert "model predicts the extra time" in findings.pallas_model(published())
-    real = scores.kernel_seconds
-    monkeypatch.setattr(scores, "kernel_seconds", lambda code, card: 3 * real(code, card))
-    assert "fails to predict" in findings.pallas_model(published())
-
-
-def test_a_slow_library_is_not_recommended():
-    results = published()
-    slow = results.family.str.startswith("loopcost") & (results.experiment == "benchmark")
-    tripled = results.samples_s.map(lambda taken: {i: [3 * s for s in taken[i]] for i in taken})
-    assert "Install `loopcost`" in findings.library(results)
-    assert "no reason to prefer" in findings.library(
-        results.assign(samples_s=tripled.where(slow, results.samples_s))
+    code = predictions.shallow_code(published())
+    assert captions.source(code).startswith("compiled for the H100")
+    assert captions.source(predictions.over_plain_scan(code)).startswith(
+        "predicted from code compiled"
     )
 
 
-def test_the_standing_counts_every_workload_and_says_where_nothing_of_ours_fits():
-    results = published()
-    assert "over 10 workloads" in findings.library(results)
-    ours = results.family.str.startswith("loopcost") & (results.loop == "GRU")
-    bloated = results.assign(temp_bytes=results.temp_bytes.mask(ours, 1e12))
-    assert "on 1, none of ours fits" in findings.library(bloated)
+@pytest.mark.parametrize("name", ["cpu-jax-0.11.2", "cpu-jax-0.12.1"])
+def test_an_older_format_gives_its_unroll_curve_and_its_commit(name):
+    sweep = evidence.load(ROOT / "results" / name).query(
+        "experiment == 'transformer' and sweep == 'unroll'"
+    )
+    rows = select.on_each_device(standings.by_unroll(sweep), "lax.scan")
+    assert rows.ratio.notna().all() and rows.unroll.nunique() > 1
+    assert captions.source(rows).endswith(f"at commit {rows.commit.iloc[0]}")
 
 
 def test_unrolling_is_scored_against_the_same_setting_rolled():
-    rows = scores.benchmark(published()).query("workload == 'wave'")
+    rows = standings.scan_benchmark(published()).query("workload == 'wave'")
     time = rows.set_index("variant").ratio
-    over = scores.over_rolled(rows).set_index("variant").over
+    over = standings.over_rolled(rows).set_index("variant").over
     for unrolled, rolled in {
         "loopcost.scan unroll=8": "loopcost.scan",
         "loopcost.scan block=4": "loopcost.scan",
@@ -184,27 +211,26 @@ def test_unrolling_is_scored_against_the_same_setting_rolled():
         assert over[unrolled] == pytest.approx(time[unrolled] / time[rolled])
 
 
-def test_a_run_on_an_h100_scores_the_predictions():
-    results = published().query("not borrowed or experiment.str.endswith('_code')")
-    for experiment in ("tile", "transformer"):
-        code = results.query(
-            "experiment == @experiment + '_code' and device == 'H100' and sweep != 'mosaic'"
-        )
-        timed = code.assign(
-            experiment=experiment,
-            sweep="length",
-            platform="gpu",
-            device="NVIDIA H100 80GB HBM3",
-            seconds=1e9,
-        )
-        scored = scores.against_cards(scores.pd.concat([results, timed]), experiment)
-        assert len(scored) > 5 and set(scored.error) == {"-100%"}
+@pytest.mark.parametrize("experiment", ["tile", "transformer"])
+def test_a_run_on_an_h100_scores_the_blind_predictions(experiment):
+    code = published().query(
+        "experiment == @experiment + '_code' and device == 'H100' and sweep != 'mosaic'"
+    )
+    timed = code.assign(
+        experiment=experiment,
+        sweep="length",
+        platform="gpu",
+        device="NVIDIA H100 80GB HBM3",
+        seconds=1e9,
+    )
+    scored = predictions.scored(pd.concat([published().assign(predicted_s=0), timed]), experiment)
+    assert len(scored) > 5 and set(scored.error) == {"-100%"}
+    assert set(scored.made) == {"before any run"} and (scored["predicted ms"] > 0).all()
 
 
 def test_a_failed_control_is_flagged_and_a_look_up_wants_exactly_one_row():
-    rows = published().query(
-        "experiment == 'tile' and sweep == 'length' and variant == 'fori_loop'"
-    )
+    rows = select.leading(published().query("experiment == 'tile' and sweep == 'length'"))
+    rows = rows.query("variant == 'fori_loop'")
     assert "A/A control failed" in show.told(select.one(rows.assign(steady=False), T=256))
     with pytest.raises(select.MissingError, match="6 rows"):
         select.one(rows)
@@ -228,5 +254,5 @@ def test_any_cells_output_reaches_the_page(tmp_path):
             tmp_path / f"{chapter}.ipynb",
         )
     html = page.render(tmp_path).html
-    for shown in ("&lt;b&gt;printed", "<table>frame", "base64,cG5n", "&lt;repr&gt;", "Figure 8."):
+    for shown in ("&lt;b&gt;printed", "<table>frame", "base64,cG5n", "&lt;repr&gt;", "Figure 9."):
         assert shown in html

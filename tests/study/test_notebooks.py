@@ -24,6 +24,7 @@ def figures(folder):
 
 
 def test_lists_given_as_text_are_measured_into_a_folder_named_like_a_number(tmp_path):
+    (tmp_path / "0.10").mkdir()
     done = papermill(
         "pallas_loop",
         tmp_path,
@@ -50,6 +51,21 @@ def test_the_readers_own_transformer(tmp_path):
         [24, 12, 3, "ok"]
     ]
     assert {"transformer-slowdown-by-depth", "transformer-by-unroll"} <= figures(tmp_path)
+
+
+def test_a_number_that_names_no_folder_is_ambiguous(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert notebook.folder("out", 2026) == Path("2026")
+    with pytest.raises(ValueError, match="papermill's -r"):
+        notebook.folder("out", 0.1)
+
+
+def test_the_halting_chapter_at_the_readers_sizes(tmp_path):
+    done = papermill("halting", tmp_path, profile="smoke", width=8, sizes=4, unrolls=1)
+    assert done.returncode == 0, done.stderr
+    table = loopcost.results(*(tmp_path / "out").iterdir())
+    assert (set(table.width), set(table.steps), set(table.status)) == ({8}, {1, 4}, {"ok"})
+    assert "halting-by-steps" in figures(tmp_path)
 
 
 def test_the_readers_own_kernel(tmp_path):

@@ -1,6 +1,5 @@
 """Installed outside the checkout, the package measures and makes a report."""
 
-import ast
 import graphlib
 import zipfile
 from pathlib import Path
@@ -33,7 +32,7 @@ def test_a_wheel_runs_the_smoke_study_from_an_empty_folder(tmp_path):
     html = Path(done.stdout.splitlines()[-1]).read_text()
     assert store.read_header(empty / "rep{v2}")["started"] in html and "nan×" not in html
     curves = ["pallas-slowdown-by-length", "pallas-slowdown-by-unroll"]
-    curves += ["transformer-slowdown-by-depth", "transformer-by-unroll"]
+    curves += ["transformer-slowdown-by-depth", "transformer-by-unroll", "halting-by-steps"]
     assert set(curves) <= {path.stem for path in (empty / "rep{v2}/figures").iterdir()}
 
     build.require_ours(empty / "rep{v2}")
@@ -53,9 +52,9 @@ def test_a_report_replaces_nothing_of_the_users(tmp_path, name):
 
 def test_imports_have_no_circle():
     source = ROOT / "src"
+    packages = set(source.rglob("__init__.py"))
     graph = {
-        file: set(fingerprint._imports(ast.parse(file.read_bytes()), file, source))
-        for file in source.rglob("*.py")
+        file: set(fingerprint.imports(file, source)) - packages for file in source.rglob("*.py")
     }
     assert source / "loopcost/tuning/display.py" in graph[source / "loopcost/tuning/advice.py"]
     graphlib.TopologicalSorter(graph).prepare()

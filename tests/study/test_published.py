@@ -61,8 +61,9 @@ def test_every_column_is_documented():
     assert set(loopcost.results()) <= set(documented)
 
 
-def test_the_pallas_reproducer_runs():
-    done = python(ROOT / "examples/pallas_loop.py")
+@pytest.mark.parametrize("name", ["pallas_loop", "mosaic_loop"])
+def test_the_pallas_reproducer_runs(name):
+    done = python(ROOT / f"examples/{name}.py")
     assert re.findall(r"^\w+", done.stdout, re.M) == ["python_loop", "fori_loop", "the_fix"], (
         done.stderr
     )
@@ -72,6 +73,10 @@ def test_the_transformers_fix_keeps_its_checkpoints_when_unrolled():
     done = python(ROOT / "examples/universal_transformer.py")
     losses, held = zip(*re.findall(r"loss (\S+) .* (\S+) MiB", done.stdout), strict=True)
     assert len(set(losses)) == 1 and float(held[-1]) < float(held[0]) / 2, done.stderr
+
+
+def test_the_readmes_first_command_comes_early():
+    assert len((ROOT / "README.md").read_text().partition("make report")[0].split()) < 80
 
 
 def test_the_report_is_short():

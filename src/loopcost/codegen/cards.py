@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 XLA_SPECS = "https://github.com/openxla/xla/tree/main/xla/backends/gpu/target_config/specs"
 RATES_SOURCE = "https://docs.nvidia.com/cuda/cuda-c-programming-guide/#arithmetic-instructions"
+CUDA_VERSION = "13.0.0"
+"""What a card reports under the oldest driver that `jax[cuda13]` takes."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Card:
     def architecture(self) -> str:
         return "sm_{}{}".format(*self.capability) + ("a" if self.capability >= (9, 0) else "")
 
+    @property
+    def double_results_per_cycle(self) -> int:
+        """Only the data-centre parts have more than a token float64 unit."""
+        return self.float_results_per_cycle // 2 if self.capability in ((8, 0), (9, 0)) else 2
+
     def target_config(self) -> str:
         """The card as XLA's `GpuTargetConfigProto`, in text form."""
         major, minor = self.capability
@@ -53,6 +60,9 @@ class Card:
             "registers_per_block_limit": 1 << 16,
             "cuda_compute_capability": f"{{ major: {major} minor: {minor} {extension} }}",
         }
+        # Without versions, XLA would put no library call and no conditional in a CUDA graph.
+        for version in ("driver_version", "runtime_version", "compile_time_toolkit_version"):
+            facts[version] = f'"{CUDA_VERSION}"'
         for axis, blocks, threads in zip(
             "xyz", (2**31 - 1, 65535, 65535), (1024, 1024, 64), strict=True
         ):

@@ -6,26 +6,35 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
 from jax.extend import core
 
+from loopcost.codegen import refusals, trips
 from loopcost.codegen.cards import Card
 from loopcost.codegen.sass import count as count_instructions
 from loopcost.loops import compat
 
+_ONE_AT_A_TIME = threading.Lock()
+"""Loading the plugin changes the whole process."""
 _MISSING = (
     "compiling for a GPU needs Linux and loopcost's codegen extra: in a checkout, run "
     "pip install '.[codegen]'"
 )
+
+
+class NoCompilerError(NotImplementedError):
+    """The codegen extra is not installed."""
 
 
 @dataclass(frozen=True)
@@ -37,20 +46,28 @@ class Kernel:
     sass: str = field(repr=False)
     registers: int
     spill_bytes: int
-    steps: int
-    """The trips of its longest loop, or 1."""
+    steps: int | None
+    """The trips of its longest loop, or 1. None if that depends on data."""
+    program: tuple[int, ...] = ()
+    """Where the trips depend on the program, the one that is counted: the last of the grid."""
 
     @cached_property
     def instructions(self) -> dict[str, int] | None:
         """As executed, by kind. None if that depends on data."""
         try:
-            return count_instructions(self.sass)
+            return count_instructions(self.sass, self.program)
         except ValueError:
             return None
 
     @property
+    def instructions_per_thread(self) -> int | None:
+        """In the whole kernel, so it compares across unrolls."""
+        return self.instructions["total"] if self.instructions else None
+
+    @property
     def instructions_per_step(self) -> float | None:
-        return self.instructions["total"] / self.steps if self.instructions else None
+        """For a trip of the longest loop, so it grows with `unroll`."""
+        return self.instructions["total"] / self.steps if self.instructions and self.steps else None
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,7 @@ def _on(card: Card) -> Iterator[jax.NamedSharding]:
         if importlib.util.find_spec(f"jax_cuda{v}_plugin")
     ]
     if not plugins:
-        raise NotImplementedError(_MISSING)
+        raise NoCompilerError(_MISSING)
     jax.devices()  # The devices that are there start first, and so stay the only ones.
     describe = partial(
         topologies.get_topology_desc,
@@ -80,11 +97,12 @@ def _on(card: Card) -> Iterator[jax.NamedSharding]:
         target_config=card.target_config(),
         topology="1x1x1",
     )
-    try:
-        topology = describe()
-    except NotImplementedError:
-        compat.register_compiler(plugins[0])
-        topology = describe()
+    with _ONE_AT_A_TIME:
+        try:
+            topology = describe()
+        except NotImplementedError:
+            compat.register_compiler(plugins[0])
+            topology = describe()
     mesh = topologies.make_mesh(topology, (1,), ("card",))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         yield jax.NamedSharding(mesh, jax.P())
@@ -105,45 +123,75 @@ def compile_for(card: Card, function: Callable[..., Any], *args: Any) -> Compile
         )
         start = time.perf_counter()
         jit = partial(jax.jit, function, out_shardings=sharding, keep_unused=True)
-        traced = jit().trace(*shapes)
+        try:
+            traced = jit().trace(*shapes)
+        except (ValueError, RuntimeError) as error:
+            if "mesh" not in str(error).lower():
+                raise
+            raise NotImplementedError(refusals.NAMES_A_MESH) from error
         jaxpr = compat.opened(traced.jaxpr)[0]
         if donated := compat.donated(jaxpr):
             traced = jit(donate_argnums=donated).trace(*shapes)
-        eqns = list(compat.equations(jaxpr.eqns))
-        if callbacks := {eqn.primitive.name for eqn in eqns}.intersection(compat.CALLBACKS):
-            raise NotImplementedError(
-                f"the function calls Python ({min(callbacks)}), which JAX compiles only for a "
-                "card that is there; leave the call out to have the rest explained"
-            )
-        calls = [eqn for eqn in eqns if eqn.primitive.name in compat.KERNEL_CALLS]
+        eqns = list(compat.equations(compat.pruned(jaxpr).eqns))
+        refusals.require_no_callback(eqns)
+        refusals.require_no_mesh(eqns, sharding.mesh.abstract_mesh)
+        calls = _compiled_kernels(eqns)
         if calls and card.capability < (8, 0):
             raise NotImplementedError(f"Pallas has no back end for the {card.name}")
         lowered, middle = traced.lower(), time.perf_counter()
+        if calls:
+            refusals.require_instructions(card, calls, lowered.as_text())
         # Among other kernels a dump does not say which is whose, so each is compiled by itself.
-        kernels = [_kernel(card, eqn, sharding) for eqn in calls]
+        listings = [_listing(card, eqn, sharding) for eqn in calls]
         compiling = time.perf_counter()
         executable: Any = lowered.compile()
         times = middle - start, time.perf_counter() - compiling
+    kernels = [_kernel(call, listing) for call, listing in zip(calls, listings, strict=True)]
     memory = executable.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     temp = memory.temp_size_in_bytes
     return Compiled(executable.as_text(), temp, held + temp, *times, kernels)
 
 
-_KERNELS: dict[tuple[str, str], Kernel] = {}
+def _compiled_kernels(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
+    calls = [eqn for eqn in eqns if eqn.primitive.name in compat.KERNEL_CALLS]
+    if any(call.params.get("interpret") for call in calls):
+        warnings.warn(
+            "a Pallas kernel has interpret=True, so explain counts the interpreter's loop, which "
+            "says nothing of the kernel; turn that off, as no GPU is needed here",
+            stacklevel=4,
+        )
+    return [call for call in calls if not call.params.get("interpret")]
+
+
+class _Listing(NamedTuple):
+    ptx: str
+    sass: str
+    registers: int
+    spill_bytes: int
+
+
+_LISTINGS: dict[tuple[str, str], _Listing] = {}
 """Mosaic GPU compiles a kernel once in a process, and so dumps it only once."""
 
 
-def _kernel(card: Card, call: core.JaxprEqn, sharding: jax.NamedSharding) -> Kernel:
+def _kernel(call: core.JaxprEqn, listing: _Listing) -> Kernel:
+    name = next(core.jaxprs_in_params(call.params)).debug_info.func_name
+    return Kernel(name, *listing, *trips.of_kernel(call))
+
+
+def _listing(card: Card, call: core.JaxprEqn, sharding: jax.NamedSharding) -> _Listing:
     avals: list[Any] = [var.aval for var in call.invars]
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding) for aval in avals]
     traced = jax.jit(lambda *args: compat.bind(call, args), out_shardings=sharding).trace(*shapes)
     key = card.architecture, str(traced.jaxpr)
-    if key not in _KERNELS:
-        with tempfile.TemporaryDirectory() as folder, _mosaic_dump(folder):
-            traced.lower().compile({"xla_dump_to": folder, "xla_dump_emitter_re": ".*"})
-            _KERNELS[key] = _assemble(Path(folder), card, call)
-    return _KERNELS[key]
+    if key not in _LISTINGS:
+        with tempfile.TemporaryDirectory() as folder:
+            lowered = traced.lower()
+            with _mosaic_dump(folder) if "mosaic_gpu" in lowered.as_text() else nullcontext():
+                lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": ".*"})
+            _LISTINGS[key] = _assemble(Path(folder), card)
+    return _LISTINGS[key]
 
 
 @contextmanager
@@ -160,15 +208,12 @@ def _mosaic_dump(folder: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _assemble(folder: Path, card: Card, call: core.JaxprEqn) -> Kernel:
+def _assemble(folder: Path, card: Card) -> _Listing:
     # JAX 0.10 dumps an empty module beside the kernel.
     ptx = max(folder.glob("*.ptx"), key=lambda path: path.stat().st_size)
     cubin = folder / "kernel.cubin"
     log = _run(_tool("ptxas"), "-v", "-arch", card.architecture, ptx, "-o", cubin).stderr
-    loops = (eqn for eqn in compat.equations([call]) if eqn.primitive.name == "scan")
-    return Kernel(
-        name=next(core.jaxprs_in_params(call.params)).debug_info.func_name,
-        steps=max((eqn.params["length"] for eqn in loops), default=1) or 1,
+    return _Listing(
         ptx=ptx.read_text(),
         sass=_run(_tool("nvdisasm"), "-c", cubin).stdout,
         registers=max(map(int, re.findall(r"Used (\d+) registers", log))),
@@ -189,4 +234,4 @@ def _tool(name: str) -> Path:
     found = [path for root in roots or [] for path in sorted(Path(root).glob(f"*/bin/{name}"))]
     if tool := (found[0] if found else shutil.which(name)):
         return Path(tool)
-    raise NotImplementedError(f"{name} was not found; {_MISSING}")
+    raise NoCompilerError(f"{name} was not found; {_MISSING}")

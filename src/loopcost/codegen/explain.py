@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from loopcost.codegen import constants
 from loopcost.codegen.cards import card_named
 from loopcost.codegen.compiler import compile_for
 from loopcost.codegen.explanation import Explanation, Trips, require_trips
@@ -24,4 +25,5 @@ def explain(
     require_trips(trips)
     arguments, target = Arguments(args), card_named(card)
     built = compile_for(target, arguments.flat(function), *arguments.data)
-    return Explanation(target, **vars(built)).with_trips(trips)
+    found = Explanation(target, **vars(built), known_constants=constants.for_card(target))
+    return found.with_trips(trips)

@@ -7,9 +7,9 @@ from html import escape
 from numbers import Integral
 from typing import TYPE_CHECKING
 
-from loopcost.codegen import roofline
 from loopcost.codegen.cards import Card
 from loopcost.codegen.compiler import Kernel
+from loopcost.codegen.constants import NAMES, Constants
 from loopcost.codegen.hlo import Module
 from loopcost.codegen.traffic import Count, Part
 from loopcost.measure.units import digits, format_bytes, format_seconds
@@ -39,6 +39,11 @@ class Explanation:
     compile_s: float
     kernels: list[Kernel] = field(default_factory=list)
     trips: Trips = None
+    known_constants: Constants | None = None
+
+    @property
+    def constants(self) -> Constants:
+        return self.known_constants or Constants.assumed(self.card)
 
     def with_trips(self, trips: Trips) -> "Explanation":
         """The same compiled program, counted with these trips."""
@@ -51,7 +56,7 @@ class Explanation:
 
     @cached_property
     def _count(self) -> Count:
-        return Count(Module(self.hlo), self.card, self.trips)
+        return Count(Module(self.hlo), self.card, self.constants, self.trips)
 
     def _whole(self, name: str) -> int | None:
         return round(getattr(self._count.total, name)) if self._count.total else None
@@ -59,6 +64,18 @@ class Explanation:
     @property
     def launches(self) -> int | None:
         return self._whole("launches")
+
+    @property
+    def launches_in_graphs(self) -> int | None:
+        return self._whole("in_graphs")
+
+    @property
+    def graph_launches(self) -> int | None:
+        return self._whole("graph_launches")
+
+    @property
+    def bytes_copied(self) -> int | None:
+        return self._whole("bytes_copied")
 
     @property
     def host_waits(self) -> int | None:
@@ -99,12 +116,25 @@ class Explanation:
         """A row for each loop and branch, with the figures of one trip."""
         import pandas as pd
 
-        figures = ("launches", "host_waits", "flops", "bytes_moved", "seconds")
+        figures = ("launches", "graph_launches", "host_waits", "flops", "bytes_moved", "seconds")
         rows = [
             [p.name, p.kind, p.depth, p.trips, *(getattr(p.per_trip, f, None) for f in figures)]
             for p in self.parts
         ]
         return pd.DataFrame(rows, columns=["name", "kind", "depth", "trips", *figures])
+
+    def _sources(self) -> list[str]:
+        """Which constants were measured on such a card, and which not."""
+        by_source: dict[str, list[str]] = {}
+        for name, words in NAMES.items():
+            is_rate = name.endswith("_per_s")
+            source = "From the datasheet" if is_rate else "Assumed"
+            if name in self.constants.measured:
+                source = "Measured"
+            if not is_rate:
+                words = f"{format_seconds(getattr(self.constants, name))} for {words}"
+            by_source.setdefault(source, []).append(words)
+        return [f"{source}: {', '.join(said)}." for source, said in by_source.items()]
 
     def _lines(self) -> list[str]:
         card, total = self.card, self._count.total
@@ -115,10 +145,11 @@ class Explanation:
         ]
         if total:
             lines += [
-                f"One call: {self.launches:,} launches, {self.host_waits:,} waits for the host, "
-                f"{_flops(total.flops)}, {format_bytes(total.bytes_moved)} moved.",
-                f"Predicted: {format_seconds(total.seconds)}, limited by {self.limit} (datasheet "
-                f"rates; {format_seconds(roofline.LAUNCH_S)} a launch).",
+                f"One call: {self.launches:,} launches, {self.launches_in_graphs:,} of them in "
+                f"{self.graph_launches:,} CUDA graphs; {self.host_waits:,} waits for the host; "
+                f"{_flops(total.flops)}; {format_bytes(total.bytes_moved)} moved.",
+                f"Predicted: {format_seconds(total.seconds)}, limited by {self.limit}.",
+                *self._sources(),
             ]
         else:
             lines += ["No totals: a loop's trips are not known while compiling. Give trips=COUNT."]
@@ -132,10 +163,12 @@ class Explanation:
                 line += f"{format_bytes(each.bytes_moved)}, {format_seconds(each.seconds)}"
             lines.append(line)
         for kernel in self.kernels:
-            issued = kernel.instructions_per_step
-            work = (
-                f"{digits(issued)} instructions a step" if issued else "steps that depend on data"
-            )
+            work = "trips that depend on data"
+            if each_trip := kernel.instructions_per_step:
+                work = f"{kernel.instructions_per_thread:,} instructions a thread"
+                work += f", {digits(each_trip)} a trip"
+            if each_trip and kernel.program:
+                work += f" in program {kernel.program}"
             lines.append(
                 f"Pallas kernel {kernel.name}: {kernel.registers} registers, {kernel.spill_bytes} "
                 f"bytes spilled, {work}."
@@ -146,10 +179,12 @@ class Explanation:
 
     @property
     def caveat(self) -> str:
+        if not self.uncounted:
+            return ""
         return (
             f"Arithmetic not counted: {', '.join(self.uncounted)}. Each such call counts as one "
             "launch, so the time is a lower bound."
-        ) * bool(self.uncounted)
+        )
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())

@@ -55,6 +55,15 @@ class Operation:
         """The computations named by an attribute, such as "body"."""
         return re.findall(r"%([\w.\-]+)", self.find(rf"\b(?:{key})=(\{{.*?\}}|%[\w.\-]+)"))
 
+    @property
+    def called(self) -> list[str]:
+        return self.calls("to_apply|calls")
+
+    @property
+    def branches(self) -> list[str]:
+        by_flag = [*self.calls("true_computation"), *self.calls("false_computation")]
+        return self.calls("branch_computations") or by_flag
+
 
 Computation = dict[str, Operation]
 """Its result comes last."""
@@ -105,5 +114,7 @@ class Module:
         scopes = [s for s in _NOT_A_SCOPE.sub("", path).split("/") if not _JAX_SCOPES.fullmatch(s)]
         source = self._source(int(operation.find(r"stack_frame_id=(\d+)") or 0))
         where = " in ".join(filter(None, ["/".join(dict.fromkeys(scopes)), source]))
-        during = "recomputing" if "rematted" in path else "backward" * ("transpose(" in path)
+        during = "backward" if "transpose(" in path else ""
+        if "rematted" in path:
+            during = "recomputing"
         return ", ".join(filter(None, [where or operation.name, during]))

@@ -7,24 +7,27 @@ the units overlap perfectly, so that the busiest one sets the time.
 from collections.abc import Mapping
 
 from loopcost.codegen.cards import Card
+from loopcost.codegen.constants import Constants
 
 WARP, SCHEDULERS = 32, 4
 THREADS_PER_PROGRAM = 4 * WARP
-LAUNCH_S, HOST_WAIT_S = 5e-6, 10e-6
-"""Round assumptions: the least that any kernel takes, and a round trip to the host."""
 
 
-def kernel_seconds(card: Card, flops: Mapping[str, int], bytes_moved: int) -> dict[str, float]:
-    """What launching, memory and arithmetic each need. `flops` are by a product's element type."""
-    plain = 2e9 * card.multiprocessors * card.float_results_per_cycle * card.clock_ghz
-    tensor, ampere = 1e12 * card.tensor_tflops, card.capability >= (8, 0)
-    rates = {"f16": tensor} | ({"bf16": tensor, "f32": tensor / 2} if ampere else {})
-    eight_bits = ["s8", "u8", *(["f8e4m3fn", "f8e5m2"] if card.capability >= (8, 9) else [])]
-    rates |= dict.fromkeys(eight_bits, 2 * tensor)
+def kernel_seconds(
+    card: Card, constants: Constants, flops: Mapping[str, int], bytes_moved: int
+) -> dict[str, float]:
+    """What memory and arithmetic each need. `flops` are by a product's element type."""
+    cycles_per_s = 1e9 * card.multiprocessors * card.clock_ghz
+    plain, tensor = 2 * cycles_per_s * card.float_results_per_cycle, constants.tensor_flops_per_s
+    rates = {"f64": 2 * cycles_per_s * card.double_results_per_cycle, "f16": tensor}
+    rates |= dict.fromkeys(["s8", "u8"], 2 * tensor)
+    if card.capability >= (8, 0):
+        rates |= {"bf16": tensor, "f32": tensor / 2}
+    if card.capability >= (8, 9):
+        rates |= dict.fromkeys(["f8e4m3fn", "f8e5m2"], 2 * tensor)
     return {
-        "launch": LAUNCH_S,
-        "memory": bytes_moved / (card.bandwidth_gb_s * 1e9),
-        "arithmetic": sum(count / rates.get(kind, plain) for kind, count in flops.items()),
+        "memory_s": bytes_moved / constants.bytes_per_s,
+        "arithmetic_s": sum(count / rates.get(kind, plain) for kind, count in flops.items()),
     }
 
 

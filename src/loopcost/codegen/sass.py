@@ -8,7 +8,7 @@ import operator
 import re
 import struct
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 KINDS = {
@@ -63,8 +63,8 @@ def parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
 class _Registers:
     """The registers and predicates whose values are known."""
 
-    def __init__(self) -> None:
-        self.known: dict[str, int] = {}
+    def __init__(self, program: Sequence[int]) -> None:
+        self.known = {f"SR_CTAID.{axis}": i for axis, i in zip("XYZ", program, strict=False)}
 
     def read(self, operand: str) -> int | None:
         if operand[:1] in ("-", "!"):
@@ -87,6 +87,13 @@ class _Registers:
             value = _lookup(*(self.read(operand) for operand in rest[1:5]))
         elif name == "HFMA2" and rest[:2] == ["-RZ", "RZ"]:
             value = _halves(*rest[2:])
+        elif name == "LOP3" and re.fullmatch(r"U?P\w", target):
+            # The predicate comes first, and says whether the result is other than zero.
+            extra, bits = rest[:1], _bitwise(*sources[1:5])
+            value = None if bits is None else int(bits != 0)
+        elif name == "SHF" and modifiers[::2] == ["R", "HI"] and None not in sources:
+            word, shift = sources[2] or 0, sources[1] or 0
+            value = (_signed(word) if "S32" in modifiers else word) >> shift
         elif None not in sources and not {"X", "EX", "HI"} & set(modifiers):
             value = _integer(name, modifiers, sources, self.read(rest[-1]) if rest else None)
         targets = [target, *extra]
@@ -96,6 +103,8 @@ class _Registers:
             targets += [f"{register[1]}{int(register[2]) + i}" for i in following]
         for written in targets:
             self.known.pop(written, None)
+        if certain and name == "LOP3" and extra and (bits := _bitwise(*sources[1:5])) is not None:
+            self.known[extra[0]] = bits
         if certain and value is not None:
             self.known |= dict.fromkeys(targets if name == "CS2R" else [target], value % _WORD)
 
@@ -115,9 +124,33 @@ def _lookup(*inputs: int | None) -> int | None:
     return table >> (4 * a + 2 * b + c) & 1
 
 
+def _bitwise(*inputs: int | None) -> int | None:
+    """A function of three words, bit by bit, given as a truth table."""
+    a, b, c, table = inputs
+    if a is None or b is None or c is None or table is None:
+        return None
+    rows = ((a >> i & 1) * 4 + (b >> i & 1) * 2 + (c >> i & 1) for i in range(32))
+    return sum((table >> row & 1) << i for i, row in enumerate(rows))
+
+
+def _signed(word: int) -> int:
+    return (word + _WORD // 2) % _WORD - _WORD // 2
+
+
 def _integer(name: str, modifiers: list[str], sources: list, last: int | None) -> int | None:
-    if name in ("MOV", "CS2R", "R2UR"):
+    if name in ("MOV", "CS2R", "R2UR", "S2R", "S2UR"):
         return sources[0]
+    if name == "LOP3":
+        return _bitwise(*sources[:4])
+    if name == "LEA":
+        return (sources[0] << sources[2]) + sources[1]
+    if name == "SHF" and modifiers[0] == "L":
+        return sources[0] << sources[1]
+    if name == "SEL" and last is not None:
+        return sources[0] if last else sources[1]
+    if name in ("IMNMX", "VIMNMX") and last is not None:
+        choose = min if last else max
+        return choose(sources, key=int if "U32" in modifiers else _signed)
     if name in ("IADD3", "IADD", "VIADD"):
         return sum(sources)
     if name == "IMAD":
@@ -129,13 +162,14 @@ def _integer(name: str, modifiers: list[str], sources: list, last: int | None) -
     return None
 
 
-def executions(listing: str) -> list[tuple[Instruction, int]]:
+def executions(listing: str, program: Sequence[int] = ()) -> list[tuple[Instruction, int]]:
     """Each instruction, and how often it is issued. A branch on data is taken to fall through.
 
+    `program` is the thread's place in the grid, for loops whose bounds depend on that.
     Raises ValueError for a loop whose number of trips cannot be worked out.
     """
     code, labels = parse(listing)
-    registers, counts, place = _Registers(), [0] * len(code), 0
+    registers, counts, place = _Registers(program), [0] * len(code), 0
     for _ in range(_LIMIT):
         instruction = code[place]
         counts[place] += 1
@@ -156,10 +190,10 @@ def executions(listing: str) -> list[tuple[Instruction, int]]:
     raise ValueError(f"the kernel did not end within {_LIMIT:,} instructions")
 
 
-def count(listing: str) -> dict[str, int]:
+def count(listing: str, program: Sequence[int] = ()) -> dict[str, int]:
     """The instructions issued by kind, and their `total`."""
     totals = Counter(dict.fromkeys(KINDS, 0))
-    for instruction, times in executions(listing):
+    for instruction, times in executions(listing, program):
         totals[instruction.kind] += times
     return {**totals, "total": totals.total()}
 

@@ -3,28 +3,31 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from loopcost.codegen import roofline
+from loopcost.codegen import graphs, roofline
 from loopcost.codegen.cards import Card
+from loopcost.codegen.constants import Constants
 from loopcost.codegen.hlo import Computation, Module, Operation
 from loopcost.codegen.work import Work
-
-_FREE = frozenset({
-    "parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier",
-    "add-dependency",
-})  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Cost:
     launches: float = 0
+    """Kernels, whether launched by themselves or in a graph."""
+    in_graphs: float = 0
+    graph_launches: float = 0
     host_waits: float = 0
     flops: float = 0
     bytes_moved: float = 0
+    bytes_copied: float = 0
+    """The part of `bytes_moved` that is plain copies."""
     launch_s: float = 0
     """This and the next two are the time of the kernels that each limits."""
     memory_s: float = 0
     arithmetic_s: float = 0
+    wait_s: float = 0
 
     @property
     def limits(self) -> dict[str, float]:
@@ -32,7 +35,7 @@ class Cost:
             "launches": self.launch_s,
             "memory traffic": self.memory_s,
             "arithmetic": self.arithmetic_s,
-            "waits for the host": self.host_waits * roofline.HOST_WAIT_S,
+            "waits for the host": self.wait_s,
         }
 
     @property
@@ -61,84 +64,103 @@ class Part:
     """With the parts inside it. None if their trips are unknown."""
 
 
+class _Place(NamedTuple):
+    depth: int
+    reached: float | None
+    """How often in one call."""
+    in_a_graph: bool = False
+
+
 @dataclass
 class Count:
     """One walk over a module. `trips` are by a part's name, or for all unknown loops."""
 
     module: Module
     card: Card
-    trips: int | Mapping[str, int] | None
+    constants: Constants
+    trips: int | Mapping[str, float] | None
     parts: list[Part] = field(default_factory=list)
     uncounted: set[str] = field(default_factory=set)
     """Calls whose arithmetic is unknown. Each counts as one launch, with its bytes."""
 
     def __post_init__(self) -> None:
         self._names: Counter[str] = Counter()
-        self.total = self._walk(self.module.entry, 0, 1)
+        self._wait = Cost(host_waits=1, wait_s=self.constants.wait_s)
+        self.total = self._walk(self.module.entry, _Place(0, 1))
 
-    def _walk(self, name: str, depth: int, reached: float | None) -> Cost | None:
-        operations, costs = self.module.computations[name], []
-        for op in operations.values():
-            if op.opcode in ("while", "conditional"):
-                costs.append(self._part(op, depth, reached))
-            elif op.opcode in ("call", "async-start"):
-                costs.append(self._walk(op.calls("to_apply|calls")[0], depth, reached))
-            elif not (
-                op.opcode in _FREE
-                or op.opcode.endswith("-done")
-                or "AllocateBuffer" in op.attributes
-            ):
-                costs.append(self._kernel(op, operations))
+    def _walk(self, name: str, place: _Place) -> Cost | None:
+        costs: list[Cost | None] = []
+        for is_graph, run in graphs.runs(self.module, name):
+            if is_graph and not place.in_a_graph:
+                costs.append(Cost(graph_launches=1, launch_s=self.constants.graph_launch_s))
+            here = place._replace(in_a_graph=place.in_a_graph or is_graph)
+            costs += [self._operation(op, self.module.computations[name], here) for op in run]
         return _total(costs)
 
-    def _part(self, op: Operation, depth: int, reached: float | None) -> Cost | None:
-        name = self.module.label(op) + ", branch" * (op.opcode == "conditional")
-        self._names[name] += 1
-        name += f" #{self._names[name]}" * (self._names[name] > 1)
-        given = self.trips.get(name) if isinstance(self.trips, Mapping) else None
-        place, wait = len(self.parts), Cost(host_waits=1)
+    def _operation(self, op: Operation, around: Computation, place: _Place) -> Cost | None:
+        if op.opcode == "while":
+            return self._loop(op, place)
         if op.opcode == "conditional":
-            names = op.calls("branch_computations") or [
-                *op.calls("true_computation"),
-                *op.calls("false_computation"),
-            ]
-            branches = [self._walk(branch, depth + 1, reached) for branch in names]
-            known = sorted(
-                (b for b in branches if b), key=lambda b: (b.seconds, b.flops, b.bytes_moved)
-            )
-            costliest = known[-1] if len(known) == len(branches) else None
-            self.parts.insert(place, Part(name, "branch", depth, given, costliest))
-            if costliest is None or given is None or not reached:
-                return _total([wait, costliest])
-            if given > reached + 0.5:
-                raise ValueError(f"{name!r} is reached {reached:,.0f} times, not {given:,}")
-            share = given / reached
-            return wait + costliest * share + known[0] * (1 - share)
+            return self._conditional(op, place)
+        if op.opcode in ("call", "async-start"):
+            return self._walk(op.called[0], place)
+        return self._kernel(op, around, place)
+
+    def _named(self, label: str) -> tuple[str, float | None]:
+        """A name that no other part has, and any count that was given for it."""
+        self._names[label] += 1
+        name = label if self._names[label] == 1 else f"{label} #{self._names[label]}"
+        return name, self.trips.get(name) if isinstance(self.trips, Mapping) else None
+
+    def _conditional(self, op: Operation, place: _Place) -> Cost | None:
+        (name, taken), row = self._named(f"{self.module.label(op)}, branch"), len(self.parts)
+        branches = [self._walk(b, place._replace(depth=place.depth + 1)) for b in op.branches]
+        known = sorted(filter(None, branches), key=lambda b: (b.seconds, b.flops, b.bytes_moved))
+        costliest = known[-1] if len(known) == len(branches) else None
+        self.parts.insert(row, Part(name, "branch", place.depth, taken, costliest))
+        # Inside a graph the card chooses the branch, and the host is not asked.
+        choosing = Cost(launch_s=self.constants.graph_kernel_s) if place.in_a_graph else self._wait
+        if costliest is None or taken is None or not place.reached:
+            return _total([choosing, costliest])
+        if taken > place.reached + 0.5:
+            raise ValueError(f"{name!r} is reached {place.reached:,.0f} times, not {taken:,}")
+        share = taken / place.reached
+        return choosing + costliest * share + known[0] * (1 - share)
+
+    def _loop(self, op: Operation, place: _Place) -> Cost | None:
+        (name, given), row = self._named(self.module.label(op)), len(self.parts)
         static = op.find(r'"known_trip_count":\{"n":"(\d+)"')
         trips: float | None = self.trips if isinstance(self.trips, int) else given
         if stated := static or op.find(r'mean_trips=([\d.]+)\)*/while"'):
             if given is not None:
                 raise ValueError(f"{name!r} takes no count, for it is known to be {stated}")
             trips = int(static) if static else float(stated)
-        inside = None if trips is None or reached is None else trips * reached
-        body = self._walk(op.calls("body")[0], depth + 1, inside)
+        reached = None if trips is None or place.reached is None else trips * place.reached
+        inside = _Place(place.depth + 1, reached)
+        body = self._walk(op.calls("body")[0], inside)
         # With a known count the host just launches the trips. Otherwise it asks before each.
         test = (
-            Cost()
-            if static
-            else _total([wait, self._walk(op.calls("condition")[0], depth + 1, inside)])
+            Cost() if static else _total([self._wait, self._walk(op.calls("condition")[0], inside)])
         )
         per_trip = _total([body, test])
-        self.parts.insert(place, Part(name, "loop", depth, trips, per_trip))
+        self.parts.insert(row, Part(name, "loop", place.depth, trips, per_trip))
         return None if per_trip is None or trips is None else _total([per_trip * trips, test])
 
-    def _kernel(self, op: Operation, around: Computation) -> Cost:
+    def _kernel(self, op: Operation, around: Computation, place: _Place) -> Cost:
         work = Work.of(op, around, self.module)
         self.uncounted |= work.uncounted
-        seconds = roofline.kernel_seconds(self.card, work.flops, work.bytes_moved)
+        seconds = roofline.kernel_seconds(self.card, self.constants, work.flops, work.bytes_moved)
+        least_s = self.constants.graph_kernel_s if place.in_a_graph else self.constants.launch_s
+        seconds = {"launch_s": least_s, **seconds}
         limit = max(seconds, key=seconds.__getitem__)
-        limiting = (s * (name == limit) for name, s in seconds.items())
-        return Cost(1, 0, work.flops.total(), work.bytes_moved, *limiting)
+        return Cost(
+            launches=1,
+            in_graphs=1 if place.in_a_graph else 0,
+            flops=work.flops.total(),
+            bytes_moved=work.bytes_moved,
+            bytes_copied=work.bytes_moved if work.is_a_copy else 0,
+            **{limit: seconds[limit]},
+        )
 
 
 def _total(costs: list[Cost | None]) -> Cost | None:

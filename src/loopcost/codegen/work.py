@@ -26,19 +26,26 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}
 class Work:
     bytes_moved: int
     flops: Counter[str] = field(default_factory=Counter)
-    """By the element type of a product that tensor cores may do, or else under "other"."""
+    """By the element type of a product that tensor cores may do, or else "other" or "f64"."""
     uncounted: set[str] = field(default_factory=set)
+    is_a_copy: bool = False
 
     @classmethod
     def of(cls, op: Operation, around: Computation, module: Module) -> "Work":
         work = cls(_bytes(op, around, module))
-        for inner, its_around, share in _unfused(op, around, module):
+        parts = list(_unfused(op, around, module))
+        opcodes = {inner.opcode for inner, *_ in parts}
+        work.is_a_copy = opcodes - {"parameter", "tuple", "bitcast"} == {"copy"}
+        for inner, its_around, share in parts:
             if product := _product(inner, its_around):
                 work.flops[product[0]] += product[1]
             elif inner.opcode in _OPAQUE:
                 work.uncounted.add(inner.find(r'custom_call_target="(.*?)"') or inner.opcode)
             else:
-                work.flops["other"] += round(share * _other_arithmetic(inner, its_around, module))
+                is_double = inner.shape.startswith(("f64", "c128"))
+                work.flops["f64" if is_double else "other"] += round(
+                    share * _other_arithmetic(inner, its_around, module)
+                )
         return work
 
 
@@ -107,7 +114,8 @@ def _product(op: Operation, around: Computation) -> tuple[str, int] | None:
         return None
     kind = operands[0].arrays[0][0]
     exact = kind == "f32" and op.find(r'(?i)operand_precision(?:=\{|":\[")(highest)')
-    return "other" if exact else kind, terms * (8 if kind.startswith("c") else 2)
+    operations = terms * (8 if kind.startswith("c") else 2)
+    return "other" if exact else kind.replace("c128", "f64"), operations
 
 
 def _other_arithmetic(op: Operation, around: Computation, module: Module) -> int:
@@ -120,4 +128,4 @@ def _other_arithmetic(op: Operation, around: Computation, module: Module) -> int
     if op.opcode == "scatter":
         combining = module.computations[op.calls("to_apply")[0]].values()
         return around[op.operands[-1]].elements * sum(o.opcode in _ARITHMETIC for o in combining)
-    return op.elements * (op.opcode in _ARITHMETIC)
+    return op.elements if op.opcode in _ARITHMETIC else 0

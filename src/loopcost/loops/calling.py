@@ -20,9 +20,8 @@ class Written:
     def __call__(self, *args: Any, **options: Any) -> Any:
         setting = self.setting
         if setting.function == "loopcost.while_loop":
-            return while_loop(
-                *args, **options | {"unroll": setting.unroll, "memory": setting.memory}
-            )
+            options |= {"unroll": setting.unroll, "memory": setting.memory}
+            return while_loop(*args, **options)
         return self._scan(*args, **options)
 
     def _scan(

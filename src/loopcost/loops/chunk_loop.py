@@ -103,7 +103,10 @@ class ChunkLoop:
         y_has_tangent: list[bool] = []
 
         def tangent_step(flat_carry: Leaves, flat_row: Leaves) -> tuple[Leaves, Leaves]:
-            d_carry, (at, drive) = carry_tree.unflatten(flat_carry), row_tree.unflatten(flat_row)
+            d_carry, (at, drive) = (
+                jax.tree.unflatten(carry_tree, flat_carry),
+                jax.tree.unflatten(row_tree, flat_row),
+            )
 
             def replayed(carry: Leaves) -> Leaves:
                 transposed = {id(weight): weight.T for weight in weights if jnp.ndim(weight) == 2}
@@ -119,7 +122,7 @@ class ChunkLoop:
         # This step is split like any other, which batches all that it recomputes from the trail.
         split = Split.of(tangent_step, start, rows)
         d_final, d_ys = split.run(start, rows, self.plain, self.chunk.length)
-        return carry_tree.unflatten(d_final), jaxprs.spread(y_has_tangent, d_ys)
+        return jax.tree.unflatten(carry_tree, d_final), jaxprs.spread(y_has_tangent, d_ys)
 
 
 def _record(products: Leaves, eqn: core.JaxprEqn, args: Leaves) -> Leaves:

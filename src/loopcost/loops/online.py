@@ -30,7 +30,7 @@ _MOST_REPEATS = 32
 
 
 def default_slots(max_steps: int | None, slot_bytes: int) -> int:
-    """About sqrt(2n) let the binomial rule advance no step more than twice. Doubling wastes some."""
+    """With sqrt(2n), the binomial rule advances no step over twice. Doubling wastes some."""
     if max_steps is None:
         return min(max(UNBOUNDED_BYTES // max(slot_bytes, 1), 16), WITHOUT_A_BOUND)
     return min(max(int(1.3 * math.sqrt(2 * max_steps)), FEWEST_SLOTS), MOST_BY_DEFAULT)

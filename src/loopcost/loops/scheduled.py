@@ -69,7 +69,7 @@ class _Scan:
         return batch_first(out), jaxprs.or_zero(batch_first(found), out)
 
     def ahead_of_time(self, operands: Leaves) -> Leaves:
-        """Schedule without waiting for a derivative, as if every operand that can have one would."""
+        """Schedule now, as if every operand that can have a derivative had one."""
         able = [jaxprs.differentiable(operand) for operand in operands]
         try:
             try:
@@ -124,7 +124,7 @@ class _Scan:
         if not counts_ys:
             warning = (
                 f"loopcost.scan keeps within memory={limit:,} bytes only if the loss drops its "
-                f"stacked outputs, which take {smallest.output_bytes:,}; with them it needs {least:,}"
+                f"stacked outputs; with them it needs {least:,}"
             )
 
         spare = limit - (least if counts_ys else least_without_ys)
@@ -145,7 +145,7 @@ class _Scan:
         if not (units.taps_weights or schedule.needs_taps):
             tapped = replace(tapped, consts=[None] * len(tapped.consts))
         init = fill(varied_init, self.signature.split(operands)[1])
-        # Unlike a constant, a sum belongs to the current mesh, which JAX 0.10 needs to unroll a scan.
+        # Unlike a constant, a sum belongs to the current mesh, which JAX 0.10 needs to unroll.
         start = jnp.int32(0) + (units.body.length - 1 if units.body.reverse else 0)
         parts = [schedule.build(units)]
         if units.rest:

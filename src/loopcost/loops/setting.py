@@ -7,7 +7,7 @@ from typing import Literal
 
 import jax
 
-Policy = Callable[..., object] | None
+Policy = Callable[..., bool] | None
 Function = Literal["lax.scan", "loopcost.scan", "loopcost.while_loop"]
 
 MOST_WRITTEN_OUT = 10_000

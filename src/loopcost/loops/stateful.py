@@ -33,10 +33,10 @@ class Modules:
             self.arguments,
             is_leaf=self._is_module,
         )
-        before, structure = jax.tree.flatten(self.nnx.state(copies))
+        before = jax.tree.leaves(self.nnx.state(copies))
         output = function(*args, **kwargs)
-        after, structure_after = jax.tree.flatten(self.nnx.state(copies))
-        if structure_after != structure:
+        after = jax.tree.leaves(self.nnx.state(copies))
+        if len(after) != len(before):
             raise ValueError(
                 "loopcost.with_scan cannot put back variables that its function adds to a module; "
                 "split the module outside, and return the new state from the function"
@@ -48,4 +48,4 @@ class Modules:
         if self.nnx is not None and changes:
             leaves, structure = jax.tree.flatten(self.nnx.state(self.modules))
             leaves = [changes.get(place, leaf) for place, leaf in enumerate(leaves)]
-            self.nnx.update(self.modules, structure.unflatten(leaves))
+            self.nnx.update(self.modules, jax.tree.unflatten(structure, leaves))

@@ -102,7 +102,7 @@ class Units:
         return self.unfenced.length * self.step.y
 
     def joining_bytes(self, *counts: int) -> int:
-        """A second copy of `ys`, if loops of these counts follow one another or leave a remainder."""
+        """A second copy of `ys`, if there are several such loops, or a remainder."""
         loops = [count for count in counts if count]
         has_remainder = any(count % min(self.unroll, count) for count in loops)
         joins_two_loops = len(loops) > 1 or has_remainder or self.rest > 0

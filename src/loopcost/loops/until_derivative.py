@@ -48,10 +48,11 @@ class Derivative:
         saved, structure = jax.tree.flatten((operands, trail))
 
         def forward(saved: Leaves, tangents: Leaves) -> Leaves:
-            return self._pushed_forward(structure.unflatten(saved)[0], tangents)
+            return self._pushed_forward(jax.tree.unflatten(structure, saved)[0], tangents)
 
         def transpose(saved: Leaves, cotangents: Leaves) -> Leaves:
-            return self._pulled_back(*structure.unflatten(saved), cotangents)
+            operands, trail = jax.tree.unflatten(structure, saved)
+            return self._pulled_back(operands, trail, cotangents)
 
         inputs = list(compress([*operands.of_body, *operands.init], self.varying))
         outputs = list(compress(final, self.step.varying_carry))

@@ -76,7 +76,9 @@ def _trace(function: Callable[[], Output]) -> tuple[core.ClosedJaxpr, Callable[[
 
     def rebuild(found: Leaves) -> Output:
         rest = iter(found)
-        return structure.unflatten([next(rest) if leaf is None else leaf for leaf in static])
+        return jax.tree.unflatten(
+            structure, [next(rest) if leaf is None else leaf for leaf in static]
+        )
 
     # A value that escapes fails only later, in an error that quotes the traced function's name.
     arrays.__name__ = arrays.__qualname__ = f"one given to with_scan ({MUST_BE_PURE})"

@@ -8,7 +8,7 @@ from concurrent.futures import as_completed
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import mean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -36,7 +36,8 @@ Variant = Entry
 """The name under which experiments written for version 0.1 import `Entry`."""
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True)
+class Job:
     """Work that is not a timing, and the program that it is about."""
 
     function: Callable[..., object]

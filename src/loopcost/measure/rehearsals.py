@@ -51,7 +51,7 @@ class Retracing(_Abstract):
     def temp_bytes(self, name: Name, entry: Entry) -> int:
         return self.stored[str(name)].temp_bytes or 0
 
-    def _retrace(self, programs: Mapping[Name, Entry] | Mapping[Name, Job]) -> list[Record]:
+    def _retrace(self, programs: Mapping[Name, Entry | Job]) -> list[Record]:
         records = [self.attempt(name, lambda: Record("")) for name in programs]
         for record, program in zip(records, programs.values(), strict=True):
             if record.program:

@@ -60,7 +60,3 @@ def paired_ratio(*processes: tuple[Sequence[float], Sequence[float]]) -> Ratio:
     reach = np.quantile(draws.mean(axis=1), [tail, 1 - tail]) - math.log(value)
     below, above = np.exp(np.hypot(reach, PLACEMENT)).tolist()
     return Ratio(value, value / below, value * above)
-
-
-def geometric_mean(values: Sequence[float]) -> float:
-    return math.exp(np.mean(np.log(values)))

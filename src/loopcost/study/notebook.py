@@ -1,4 +1,4 @@
-"""A notebook's first calls: check its parameters, measure if asked to, and find the runs."""
+"""A notebook's first call: check its parameters, measure if asked to, and load the results."""
 
 import ast
 import hashlib
@@ -6,8 +6,12 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from loopcost.study.parameters import DEVICES, Parameters, one_of
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def refuse_unknown_parameters(valid: Collection[str]) -> None:
@@ -37,21 +41,17 @@ def require_device(device: str) -> None:
 
 
 def folder(name: str, value: object) -> Path:
-    """`papermill -p` turns 0.10 and 007 into numbers, so those are read from its command line."""
+    """`papermill -p` turns 0.10 and 007 into numbers, so a notebook never sees the text."""
     if isinstance(value, int | float):
-        import psutil
-
-        words = psutil.Process(os.getppid()).cmdline()
-        typed = [
-            c
-            for a, b, c in zip(words, words[1:], words[2:], strict=False)
-            if a in ("-p", "--parameters") and b == name
-        ]
-        if not typed and isinstance(value, float):
+        numeric = (path for path in Path().iterdir() if re.fullmatch(r"\d*\.?\d+", path.name))
+        existing = [path for path in numeric if float(path.name) == value]
+        if len(existing) == 1:
+            return existing[0]
+        if existing or isinstance(value, float):
             raise ValueError(
-                f"{name} was read as the number {value}; put the folder's name in quotes"
+                f"{name} was read as the number {value}, which may not be the name that you typed; "
+                f"give it with papermill's -r in place of -p, or start it with ./"
             )
-        value = typed[-1] if typed else value
     return Path(str(value)).expanduser()
 
 
@@ -87,3 +87,12 @@ def prepare(experiments: Sequence[str], *, runs: object, **parameters: object) -
     print(f"Measuring into {place}")
     runner.measure(place, chosen, experiments, afresh=out is None)
     return [place, *stored]
+
+
+def results(experiments: Sequence[str], **parameters: object) -> "pd.DataFrame":
+    """The results to show, added up. From here on, a cell that lacks its results says so."""
+    from loopcost.study import evidence, missing
+
+    found = evidence.load(*prepare(experiments, **parameters))
+    missing.tell_in_every_cell()
+    return found

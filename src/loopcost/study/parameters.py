@@ -63,7 +63,7 @@ def _help(text: str, default: object = None) -> Any:
 class Parameters:
     """`None` leaves a choice to the profile and the device. Text is read as people type it."""
 
-    profile: str = _help("smoke (2 minutes), quick (about 8) or full.", "quick")
+    profile: str = _help("smoke (3 minutes), quick (about 10) or full.", "quick")
     device: str = _help("auto, cpu or gpu. With gpu, having none is an error.", "auto")
     sizes: tuple[int, ...] | None = _help('T for a kernel, and n for a scan, like "256 1024".')
     unrolls: tuple[int, ...] | None = _help('Unroll factors, like "2 4".')

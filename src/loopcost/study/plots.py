@@ -17,13 +17,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from loopcost.study import select, show
-from loopcost.study.scores import DEFAULT
+from loopcost.study.standings import DEFAULT
 from loopcost.tuning.display import COLOURS as SCAN_COLOURS
 
 # Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
 COLOURS = SCAN_COLOURS | {"Python loop": "#000000", "Equinox": "#CC79A7", "fori_loop": "#D55E00"}
 COLOURS |= {"loopcost fori_loop": "#0072B2", "float32 scalar": "#009E73", "two-level": "#8C6D31"}
-COLOURS |= {"copy": "#777777", "lax.scan unroll=2": "#009E73"}
+COLOURS |= {
+    "copy": "#777777",
+    "Equinox bounded": "#8C6D31",
+    "scan under cond": "#D55E00",
+    "lax.scan unroll=2": "#009E73",
+}
 KINDS: dict[str, dict[str, object]] = {
     "measured": {"linestyle": "-", "marker": "o"},
     "compiled": {"linestyle": "-.", "marker": "s", "mfc": "white"},
@@ -106,10 +111,14 @@ def curves(
     rows: pd.DataFrame, x: str, y: str, ylabel: str, by: str = "variant", width: float = 7.2
 ) -> Figure:
     """A curve for each value of `by` and each kind of figure, with intervals on measured ratios."""
+    rows = rows if "device" in rows else rows.assign(device="")
     rows = _drawable(rows, y).astype({x: float, y: float}).reset_index(drop=True)
     titles, cases = zip(*select.cases(rows), strict=True)
     with mpl.rc_context(STYLE):
-        figure, axes = _panels(list(titles), width, min(0.5 * width + 0.5, 3.5))
+        figure, axes = _panels(list(titles), width, min(0.5 * width + 0.3, 3.5))
+        for ax in axes[1:]:  # So that panels can be compared at a glance.
+            ax.sharey(axes[0])
+        labels = []
         for ax, case in zip(axes, cases, strict=True):
             ends: dict[str, tuple[float, float, str, str]] = {}
             palette, span = _palette(rows[by]), case[x].max() / case[x].min()
@@ -125,13 +134,17 @@ def curves(
                 ends.setdefault(name, (curve[x].iloc[-1], curve[y].iloc[-1], name, colour))
             if y == "ratio":
                 ax.axhline(1, color="#999999", lw=0.8, zorder=1)
+            labels.append(list(ends.values()))
+        for ax in axes:
+            ax.set_yscale("log")
+        for ax, case, named in zip(axes, cases, labels, strict=True):
             _log_axes(ax, x, ylabel)
             ticks = sorted(set(case[x].astype(int)))
             if len(ticks) < 12:
                 ax.set_xticks(
                     ticks, [f"{t // 1024}k" if t % 1024 == 0 else f"{t:,}" for t in ticks]
                 )
-            _label(ax, list(ends.values()))
+            _label(ax, named)
     return figure
 
 
@@ -145,7 +158,7 @@ def tradeoff(rows: pd.DataFrame, labelled: list[str], width: float = 7.2) -> Fig
     rows = _drawable(rows, "ratio").assign(MiB=lambda r: r.temp_bytes.clip(lower=1) / 2**20)
     groups = list(rows.groupby("workload", sort=False))
     with mpl.rc_context(STYLE):
-        figure, axes = _panels([name for name, _ in groups], width, min(0.55 * width, 3.1))
+        figure, axes = _panels([name for name, _ in groups], width, min(0.5 * width + 0.3, 3.1))
         for ax, (_, case) in zip(axes, groups, strict=True):
             palette = _palette(case.family)
             sns.scatterplot(
@@ -188,8 +201,7 @@ def _digest(figure: Figure) -> str:
 def publish(figure: Figure, name: str, caption: str, rows: pd.DataFrame | None = None) -> None:
     """Display a figure and its caption, then what is amiss in `rows`. nbval compares its digest."""
     if rows is not None:
-        caption += f" {show.source(rows)[0].upper()}{show.source(rows)[1:]}."
-        caption += " An A/A control failed at some points." * (not rows.steady.all())
+        caption += f" {show.provenance(rows)}"
     png = io.BytesIO()
     with mpl.rc_context(STYLE):
         figure.savefig(png, format="png", dpi=140, metadata={"Software": None})

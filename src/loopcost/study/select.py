@@ -6,18 +6,21 @@ from collections.abc import Iterator
 import pandas as pd
 
 from loopcost import shipped
-from loopcost.measure import store, table
+from loopcost.measure import table
 
-SHAPE = [
-    "width",
-    "length",
-    "batch",
-    "dtype",
-    "devices",
-    "columns",
-    "block_rows",
-    "step_rows",
-    "kernel",
+SHAPE = ["width", "length", "batch", "dtype", "devices", "columns", "block_rows", "step_rows"]
+SHAPE += ["backend", "kernel"]
+_TELL_ROWS_APART = [
+    "variant",
+    "sweep",
+    "device",
+    "loop",
+    "T",
+    "n",
+    "share",
+    "trial",
+    "flag",
+    *SHAPE,
 ]
 
 
@@ -25,88 +28,88 @@ class MissingError(LookupError):
     """The runs cannot answer the question. The message says why."""
 
 
-def with_published_counts(results: pd.DataFrame) -> pd.DataFrame:
-    """Compiled rows do not depend on the host, so the published ones can fill a gap."""
-    runs = [
-        store.Run(run.name, run.header, [point for point in run.points if "card" in point.params])
-        for run in store.read_runs(*shipped.published_runs())
-    ]
-    published = table.of_runs(runs).assign(run=lambda rows: "published " + rows.run, borrowed=True)
-    return pd.concat([results.assign(borrowed=False), published], ignore_index=True)
-
-
 def reported(name: str) -> pd.DataFrame:
     return pd.read_csv(shipped.REPORTED / f"{name}.csv")
 
 
-def by_precedence(rows: pd.DataFrame, fullest: bool = False) -> list[pd.DataFrame]:
-    """Each run's rows: an accelerator's first, then full ones, then those on the newest JAX."""
+def by_precedence(rows: pd.DataFrame) -> list[pd.DataFrame]:
+    """Each run's rows, best first.
+
+    A run must have half as many results as the fullest to come early. Then the reader's own go
+    before the published ones, an accelerator's before a CPU's, and the newer before the older.
+    """
+    runs = [run for _, run in rows.groupby("run")]
+    most = max(((run.status == "ok").sum() for run in runs), default=0)
 
     def precedence(run: pd.DataFrame) -> tuple[object, ...]:
-        first, worked = run.iloc[0], int((run.status == "ok").sum())
-        own, version = (
-            not first.get("borrowed"),
-            [int(n) for n in re.findall(r"\d+", first.jax)[:3]],
-        )
-        return (
-            worked if fullest else worked > 0,
-            own,
-            first.platform != "cpu",
-            first.profile == "full",
-            version,
-            worked,
-        )
+        first, worked = run.iloc[0], (run.status == "ok").sum()
+        is_own = not first.get("borrowed")
+        # What a reader has compiled at their own sizes is wanted, however little it is.
+        is_full_enough = 2 * worked >= most or (is_own and worked > 0 and first.kind == "compiled")
+        version = [int(number) for number in re.findall(r"\d+", first.jax)[:3]]
+        is_accelerator, is_full_profile = first.platform != "cpu", (run.profile == "full").any()
+        return is_full_enough, is_own, is_accelerator, is_full_profile, version, run.when.max()
 
-    return sorted((run for _, run in rows.groupby("run")), key=precedence, reverse=True)
+    return sorted(runs, key=precedence, reverse=True)
 
 
 def failures(rows: pd.DataFrame) -> str:
     """What failed and why, as plain text."""
-    found: dict[tuple[str, str], list[str]] = {}
+    found: dict[str, list[str]] = {}
     for row in rows[rows.status != "ok"].to_dict("records"):
-        where = [f"{name}={row[name]:.0f}" for name in ("T", "n") if pd.notna(row[name])]
-        place = " ".join(where if pd.isna(row["loop"]) else [row["loop"], *where])
+        place = [row["loop"]] if pd.notna(row["loop"]) else []
+        place += [f"{name}={row[name]:.0f}" for name in ("T", "n") if pd.notna(row[name])]
         what = "every variant" if row["variant"] == "(all)" else row["variant"]
-        found.setdefault((row["status"], row["detail"][:160]), []).append(
-            f"{what} at {place}".removesuffix(" at ")
-        )
-    return " ".join(
-        f"{', '.join(places)}: {status}" + f" ({detail})" * bool(detail) + "."
-        for (status, detail), places in found.items()
-    )
+        cause = f"{row['status']} ({row['detail'][:160]})" if row["detail"] else row["status"]
+        found.setdefault(cause, []).append(f"{what} at {' '.join(place)}" if place else what)
+    return " ".join(f"{', '.join(places)}: {cause}." for cause, places in found.items())
 
 
-def leading(rows: pd.DataFrame, baseline: str | None = None, fullest: bool = False) -> pd.DataFrame:
-    """The rows of the leading run that has any, failures included, with ratios to `baseline`."""
-    if rows.empty:
-        raise MissingError("these runs did not measure it.")
-    run = by_precedence(rows, fullest)[0]
+def _with_ratios(run: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
     if baseline and (run.baseline != baseline).any():
         spelt_out = {f"{baseline} unroll=1": baseline}  # As format 1 labels it in a sweep.
         run = table.against(run.assign(variant=run.variant.replace(spelt_out)), baseline)
-    if not (run.ratio.notna() if baseline else run.status == "ok").any():
-        raise MissingError(failures(run) or f"these runs have no {baseline} to compare with.")
     # A long comparison may be measured in parts, each with the baseline in it.
-    return run.drop_duplicates(
-        [
-            c
-            for c in ("variant", "sweep", "device", "loop", "T", "n", "trial", "flag", *SHAPE)
-            if c in run
-        ]
-    )
+    return run.drop_duplicates([name for name in _TELL_ROWS_APART if name in run])
+
+
+def _requiring_a_result(rows: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
+    has_result = rows.ratio.notna() if baseline else rows.status == "ok"
+    if not has_result.any():
+        raise MissingError(failures(rows) or f"these runs have no {baseline} to compare with.")
+    return rows
+
+
+def leading(rows: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
+    """The rows of the leading run, failures included, with ratios to `baseline`."""
+    if rows.empty:
+        raise MissingError("these runs did not measure it.")
+    return _requiring_a_result(_with_ratios(by_precedence(rows)[0], baseline), baseline)
+
+
+def on_each_device(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
+    """As `leading`, for every device however few its rows. Accelerators come first."""
+    if rows.empty:
+        raise MissingError("these runs did not measure it.")
+    runs = [by_precedence(some)[0] for _, some in rows.groupby("device")]
+    runs.sort(key=lambda run: (run.platform.iloc[0] != "cpu", run.when.max()), reverse=True)
+    return _requiring_a_result(pd.concat(_with_ratios(run, baseline) for run in runs), baseline)
 
 
 def cases(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The rows of each shape of workload, with words for what tells it from the others."""
-    varying = [name for name in ("device", *SHAPE) if name in rows and rows[name].nunique() > 1]
-    for values, case in rows.groupby(varying, dropna=False) if varying else [((), rows)]:
-        words = (f"{v:g}" if isinstance(v, float) else v for v in values)
-        yield (
-            ", ".join(
-                f"{n} {w}".removeprefix("device ") for n, w in zip(varying, words, strict=True)
-            ),
-            case,
-        )
+    """The rows of each device and shape of workload, with words for what tells it from the rest."""
+    for device, some in rows.groupby("device", dropna=False, sort=False):
+        varying = [name for name in SHAPE if name in some and some[name].nunique() > 1]
+        for values, case in some.groupby(varying, dropna=False) if varying else [((), some)]:
+            words = [device] if rows.device.nunique() > 1 else []
+            for name, value in zip(varying, values, strict=True):
+                words.append(f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}")
+            yield ", ".join(words), case
+
+
+def first_case(rows: pd.DataFrame) -> pd.DataFrame:
+    """For a sentence, which can speak of only one device and shape."""
+    return next(cases(rows))[1]
 
 
 def one(rows: pd.DataFrame, **columns: object) -> pd.Series:
@@ -121,18 +124,14 @@ def one(rows: pd.DataFrame, **columns: object) -> pd.Series:
     return rows.iloc[0]
 
 
+def extreme(rows: pd.DataFrame, column: str, largest: bool = False) -> pd.Series:
+    """The row with the least of a figure, or the most."""
+    known = rows.dropna(subset=column)
+    if known.empty:
+        raise MissingError(failures(rows) or "these runs have nothing to compare.")
+    return known.sort_values(column, ascending=not largest).iloc[0]
+
+
 def longest(rows: pd.DataFrame, size: str) -> pd.DataFrame:
     """Those at the largest value of a size at which anything worked."""
     return rows[rows[size] == rows[size][rows.status == "ok"].max()]
-
-
-def source(rows: pd.DataFrame) -> str:
-    """What kind of figure these are, and from which device, as plain text."""
-    first = rows.iloc[0]
-    if first.kind != "measured":
-        cards = " and ".join(sorted(set(rows.device)))
-        compiled = f"compiled for the {cards}, JAX {first.jax}"
-        return compiled if first.kind == "compiled" else f"predicted from code {compiled}"
-    interpreted = "interpreted" in rows and rows.interpreted.eq(True).any()
-    device = "CPU" if first.platform == "cpu" else first.device
-    return f"measured on {device}{', interpreted' * bool(interpreted)}, JAX {first.jax}"

@@ -2,8 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from IPython.display import display
 
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
-from loopcost.study import select
+from loopcost.study import captions, select
 from loopcost.study.select import MissingError
 
 
@@ -22,35 +21,30 @@ def plain(text: object) -> str:
 
 
 def source(rows: pd.DataFrame) -> str:
-    return plain(select.source(rows))
+    return plain(captions.source(rows))
 
 
 def told(row: pd.Series) -> str:
     """A measured ratio with its interval, and a flag if its A/A control failed."""
     if pd.isna(row.ratio):
         raise MissingError(f"{row.variant} has no baseline to be compared with.")
-    return str(Ratio(row.ratio, row.low, row.high)) + " [A/A control failed]" * (not row.steady)
+    ratio = str(Ratio(row.ratio, row.low, row.high))
+    return ratio if row.steady else f"{ratio} [A/A control failed]"
 
 
 def text(markdown: str, **metadata: bool) -> None:
     display({"text/markdown": markdown}, metadata=metadata, raw=True)
 
 
-def notice(error: MissingError) -> str:
-    return f"*Not shown: {plain(error)}*"
+def notice(error: Exception) -> str:
+    return f"*Not shown or checked: {plain(error)}*"
 
 
-@contextmanager
-def or_notice() -> Iterator[None]:
-    """Where the runs lack what a cell needs, say what and why in its place."""
-    try:
-        yield
-    except MissingError as error:
-        text(notice(error))
-
-
-def claim(holds: object, finding: str, otherwise: str) -> None:
-    text(finding if holds else otherwise)
+def check(holds: object, found: str) -> None:
+    """Stands beside a claim that a rerun could make false, and says what this run found."""
+    if re.search(r"\bnan\b", found):
+        raise MissingError("these runs lack a figure that it needs.")
+    text(found if holds else f"**Not so in this run.** {found}")
 
 
 def failures(rows: pd.DataFrame) -> None:
@@ -75,8 +69,17 @@ def markdown(rows: pd.DataFrame, caption: str) -> str:
     return f"*{caption}*\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def table(rows: pd.DataFrame, caption: str) -> None:
-    text(markdown(rows, caption))
+def table(rows: pd.DataFrame, caption: str, of: pd.DataFrame | None = None) -> None:
+    """`of` are the results that it was made from, for the caption to say where they are from."""
+    text(markdown(rows, caption if of is None else f"{caption} {provenance(of)}"))
+    if of is not None:
+        failures(of)
+
+
+def provenance(rows: pd.DataFrame) -> str:
+    said = source(rows)
+    sentence = f"{said[0].upper()}{said[1:]}."
+    return sentence if rows.steady.all() else f"{sentence} An A/A control failed at some points."
 
 
 def race(rows: pd.DataFrame) -> None:

@@ -104,7 +104,7 @@ class Supervisor:
         `coming` are the next points, which may be built beside this one.
         """
         fatal: list[Record] = []
-        request = {"identity": task.identity, "plan": asdict(on)}
+        request: dict[str, object] = {"identity": task.identity, "plan": asdict(on)}
         request |= {"coming": [later.identity for later in coming]}
         side_by_side = task.point.side_by_side
         while True:

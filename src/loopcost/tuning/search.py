@@ -139,7 +139,7 @@ class _Search:
         return None
 
     def _hopeful(self) -> list[tuple[float, Candidate | None, list[Setting]]]:
-        """For each ladder worth climbing, best first: its outlook, its last rung tried, the rest."""
+        """For each ladder worth climbing, best first: its outlook, last rung and the rest."""
         found = []
         for ladder in self.ladders:
             climbed = [self.tried[s] for s in takewhile(self.tried.__contains__, ladder)]

@@ -114,7 +114,7 @@ def _loss(
 
 
 def gradient(shape: Shape, share: float, mesh: jax.sharding.Mesh | None = None) -> Loop:
-    """The loss, the steps taken and the gradient, for a model that halts at a share of `shape.n`."""
+    """The loss, steps and gradient of a model that halts at a share of `shape.n`."""
     weights, structure = eqx.partition(_halting_after(share * shape.n, shape.width), eqx.is_array)
     tokens, loss = jnp.asarray(counting_task(shape, seed=0)), _loss(shape, structure)
     if mesh:

@@ -140,7 +140,9 @@ class _Passes:
         def transpose(saved: Leaves, cotangents: Leaves) -> Leaves:
             cotangents = jaxprs.spread(vary, cotangents)
             at_the_end = _Gradients(cotangents[:carries], cotangents[carries:before_ys])
-            found = self._backward(structure.unflatten(saved), at_the_end, cotangents[before_ys:])
+            found = self._backward(
+                jax.tree.unflatten(structure, saved), at_the_end, cotangents[before_ys:]
+            )
             return list(compress([*found.carry, *found.tapped], given))
 
         operands = Operands(

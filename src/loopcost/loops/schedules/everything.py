@@ -9,7 +9,7 @@ from loopcost.loops.units import Units
 
 
 def _is_plain_scan(units: Units) -> bool:
-    """Unrolled, `lax.scan` would copy `xs` to cut off a remainder, and fence no weight's gradient."""
+    """Unrolled, `lax.scan` would copy `xs` to cut off a remainder, and fence no gradient."""
     is_differentiated = any(units.step.varying)
     return units.size == 1 and (units.unroll == 1 or not is_differentiated)
 

@@ -85,7 +85,7 @@ class Nested(Schedule):
             main = stretches.checkpointed(
                 nest(size, inner[1:]), chunks, max(unroll // size, 1), None
             )
-            # The remainder comes last, so the backward pass is done with it before it opens a chunk.
+            # The remainder comes last, so it is reversed before any chunk is opened.
             return stretches.chain(main, nest(rest, inner[1:])) if rest else main
 
         return nest(units.count, self.trips[1:])

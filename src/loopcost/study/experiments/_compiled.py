@@ -12,7 +12,15 @@ from loopcost.measure.records import Record
 
 
 def record(found: Explanation, **facts: object) -> Record:
-    counts = ("total_bytes", "launches", "host_waits", "flops", "bytes_moved", "limit")
+    counts: tuple[str, ...] = (
+        "total_bytes",
+        "launches",
+        "host_waits",
+        "flops",
+        "bytes_moved",
+        "limit",
+    )
+    counts += ("launches_in_graphs", "graph_launches", "bytes_copied")
     facts |= {name: getattr(found, name) for name in counts} | {"predicted_s": found.seconds}
     return Record(
         "", "compiled", "ok", "", found.trace_s, found.compile_s, found.temp_bytes, facts=facts

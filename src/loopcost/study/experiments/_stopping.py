@@ -22,7 +22,7 @@ def ours(factors: Iterable[int]) -> list[Variant]:
 
 
 def workload(loop: str, n: int, share: float, devices: int = 1, **size: Any) -> Loop:
-    """((loss, steps taken), gradient). The share only sets arguments, so no program depends on it."""
+    """((loss, steps taken), gradient). The share only sets arguments."""
     if loop == "halting transformer":
         mesh = transformer.data_parallel(devices) if devices > 1 else None
         return halting.gradient(transformer.Shape(n, **size), share, mesh)

@@ -1,6 +1,6 @@
 """A simulator that someone else wrote, as it stands and under `with_scan`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -10,24 +10,22 @@ from loopcost.loops.with_scan import with_scan
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Bench, Entry
 from loopcost.measure.records import Record
+from loopcost.study.experiments._scans import STOCK
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads.recurrent import random_array
 from loopcost.workloads.small import simulate
+from loopcost.workloads.strategies import strategy
 
 
 def points(plan: Plan) -> Iterator[Point]:
     yield Point({"n": plan.pick(20, 100, 100)}, Priority.MAIN, side_by_side=True)
 
 
-def checkpointed(f: object, *args: object, **options: object) -> object:
-    return jax.lax.scan(jax.checkpoint(f), *args, **options)  # type: ignore[arg-type]
-
-
 def measure(bench: Bench, n: int) -> list[Record]:
     loss = partial(simulate, frames=n, steps=n)
-    losses = {
+    losses: dict[str, Callable[..., jax.Array]] = {
         "as written": loss,
-        "jax.checkpoint on both scans": with_scan(loss, checkpointed),
+        "jax.checkpoint on both scans": with_scan(loss, strategy(STOCK)),
         "with_scan": with_scan(loss),
         "with_scan, memory=200 kB": with_scan(loss, partial(scan, memory="200 kB")),
     }

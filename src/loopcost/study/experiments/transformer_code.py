@@ -12,6 +12,7 @@ from loopcost.measure.variant import Variant
 from loopcost.study.experiments import _compiled
 from loopcost.study.experiments._scans import (
     DEFAULT,
+    EQUINOX,
     PLAIN,
     PYTHON,
     STOCK,
@@ -25,25 +26,42 @@ from loopcost.workloads import transformer
 from loopcost.workloads.strategies import evaluations, strategy
 
 
+def _variants(plan: Plan, n: int, lengths: list[int]) -> list[Variant]:
+    variants = list(LOOPS)
+    if n <= 12:
+        variants.append(PYTHON)
+    if n == lengths[0]:
+        variants = list(STRATEGIES)
+    if n == lengths[0] and plan.full:
+        merged = Variant(STOCK.family, prevent_cse=False)
+        variants += [unrolled(v, min(n, 3)) for v in (STOCK, merged, DEFAULT)]
+    if n == max(plan.sizes or [12]):
+        families = [PLAIN, EQUINOX, STOCK] if plan.full else [PLAIN]
+        variants += against_unroll(families, plan.unrolls or (2, 4), n)
+    return list(dict.fromkeys(variants))
+
+
 def points(plan: Plan) -> Iterator[Point]:
-    cards = ["H100", "A100"] if plan.full else ["H100"] * (plan.resized and plan.profile == "quick")
-    lengths = depths(plan, plan.pick((), (3,), (3, 12, 48)))
-    for card in cards:
+    def point(card: str, n: int, variants: list[Variant], **other: object) -> Point:
         size = transformer_size(Plan.for_card(replace(plan, devices=1), card), cpu_batch=1)
-        for n in lengths:
-            variants = STRATEGIES if n == lengths[0] else LOOPS + [PYTHON] * (n <= 12)
-            if n == lengths[0] and card == "H100" and plan.full:
-                merged = Variant(STOCK.family, prevent_cse=False)
-                variants = variants + [unrolled(v, min(n, 3)) for v in (STOCK, merged, DEFAULT)]
-            if n == max(plan.sizes or [12]):
-                variants = variants + against_unroll(
-                    LOOPS if plan.full else [PLAIN], plan.unrolls or (2, 4), n
-                )
-            params = {"card": card, "n": n, **size, "variants": list(dict.fromkeys(variants))}
-            yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
+        params = {"card": card, "n": n, **size, **other, "variants": variants}
+        return Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
+
+    lengths = depths(plan, plan.pick((), (3,), (3, 12, 48)))
+    if plan.full or (plan.resized and plan.profile == "quick"):
+        yield from (point("H100", n, _variants(plan, n, lengths)) for n in lengths)
+    if plan.full:
+        yield point("A100", lengths[0], STRATEGIES)
+    if plan.full and not plan.resized:
+        # The thread names no size. These go from narrow to wide, with a batch that fills the card.
+        for width, length, batch in ((256, 512, 128), (1024, 512, 128), (4096, 128, 64)):
+            size = {"width": width, "length": length, "batch": batch}
+            yield point("H100", 3, [PLAIN, EQUINOX], sweep="sizes", **size)
 
 
-def measure(bench: Bench, card: str, variants: list[Variant], **size: Any) -> list[Record]:
+def measure(
+    bench: Bench, card: str, variants: list[Variant], sweep: str = "", **size: Any
+) -> list[Record]:
     shape = transformer.Shape(**size)
     loop = transformer.training(shape)
 

@@ -11,7 +11,7 @@ from loopcost import shipped
 from loopcost.measure import store, table
 from loopcost.measure.comparison import Comparison
 from loopcost.measure.units import format_bytes
-from loopcost.study import scores
+from loopcost.study import standings
 from loopcost.study.select import MissingError, leading, one
 from loopcost.study.show import markdown, notice, plain, source, told
 
@@ -22,7 +22,7 @@ measures an experiment again, and [the report](index.html) explains the method."
 
 
 def _of(results: pd.DataFrame, experiment: str, baseline: str | None = None) -> pd.DataFrame:
-    return leading(results[results.experiment == experiment], baseline, fullest=True)
+    return leading(results[results.experiment == experiment], baseline)
 
 
 def _limits(results: pd.DataFrame) -> pd.DataFrame:
@@ -44,47 +44,100 @@ def _picks(results: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(found, columns=["loop", "limit", "pick", "seconds", "best", "pick / best"])
 
 
-def targets(results: pd.DataFrame) -> Iterator[str]:
-    """Targets"""
-    rows, limits, gru = scores.benchmark(results), _limits(results), _of(results, "loop_code")
-    ours, hoisted = scores.over_rolled(rows), "loopcost.scan hoist=True"
+SIX_ROWS = ["RNN of 32", "RNN of 256", "ODE", *(f"transformer, n={n}" for n in (3, 12, 48))]
 
-    def over_plain(rows: pd.DataFrame, loop: str, column: str) -> float:
-        return (
-            one(rows, loop=loop, variant=hoisted)[column]
-            / one(rows, loop=loop, variant="lax.scan")[column]
-        )
 
-    six = scores.standings(rows).reindex(scores.ORIGINAL_SIX)
+def _graded(goals: list[tuple[str, float, float]], caption: str) -> str:
+    rows = [
+        (what, float(found), float(most), "met" if found <= most else "missed")
+        for what, found, most in goals
+    ]
+    return markdown(pd.DataFrame(rows, columns=["what", "found", "at most", "verdict"]), caption)
+
+
+def scan_targets(results: pd.DataFrame) -> Iterator[str]:
+    """Targets for `scan`"""
+    rows, limits = standings.scan_benchmark(results), _limits(results)
+    gru, tracing = _of(results, "loop_code"), _of(results, "build_time").query("sweep == 'tracing'")
+    ours, found = standings.over_rolled(rows), standings.of_scans(rows)
+
+    def hoisted(rows: pd.DataFrame, loop: str, column: str) -> float:
+        names = "loopcost.scan hoist=True", "lax.scan"
+        with_it, plain = (one(rows, loop=loop, variant=name)[column] for name in names)
+        return with_it / plain
+
+    def traced(loop: str) -> float:
+        return one(tracing, loop=loop, family="loopcost.scan").ratio
+
     goals = [
-        ("memory: most held over the limit (compiled)", limits.used.max(), 1.1),
+        ("default: worst time over jax.checkpoint's", found.over_line.max(), 1.2),
+        ("default: most memory over jax.checkpoint's", found.memory.max(), 1.1),
+        ("unroll up to 8: worst time over none", ours.over[ours.unroll > 1].max(), 1.3),
+        ("block up to 8: worst time over none", ours.over[ours.block > 1].max(), 3),
+        (
+            "best within Equinox's memory, six rows",
+            gmean(found.within_equinox.reindex(SIX_ROWS)),
+            0.62,
+        ),
+        ("rivals beyond our frontier", len(standings.beyond_our_frontier(rows)), 0),
+        ("tracing 1,000 leaves, over lax.scan", traced("1,000 leaves"), 4),
+        ("tracing five scans deep, over lax.scan", traced("five scans deep"), 4),
+        ("memory: most held over the limit (compiled)", limits.used.max(), 1),
         ("memory: limits refused as too low", (limits.status != "ok").sum(), 0),
         ("memory: forward passes with room for all", limits.passes[limits.share > 1].max(), 1),
         ("memory: forward passes at one half", limits.passes[limits.share == 0.5].max(), 1.7),
-        ("unroll up to 8: worst time over none", ours.over[ours.unroll > 1].max(), 1.3),
-        ("block up to 8: worst time over none", ours.over[ours.block > 1].max(), 3),
-        ("hoist, GRU: launches over lax.scan's (H100)", over_plain(gru, "GRU", "launches"), 0.6),
-        ("hoist, GRU: memory over lax.scan's (H100)", over_plain(gru, "GRU", "temp_bytes"), 0.25),
-        ("hoist, RNN of 512: time over lax.scan's", over_plain(rows, "RNN of 512", "ratio"), 0.85),
+        ("hoist, GRU: launches over lax.scan's (H100)", hoisted(gru, "GRU", "launches"), 0.6),
+        ("hoist, GRU: memory over lax.scan's (H100)", hoisted(gru, "GRU", "temp_bytes"), 0.25),
+        ("hoist, RNN of 512: time over lax.scan's", hoisted(rows, "RNN of 512", "ratio"), 0.85),
         (
             "hoist, RNN of 512: memory over lax.scan's",
-            over_plain(rows, "RNN of 512", "temp_bytes"),
+            hoisted(rows, "RNN of 512", "temp_bytes"),
             0.2,
         ),
-        ("rivals beyond our frontier", len(scores.beyond_our_frontier(rows)), 0),
-        ("best within Equinox's memory, six rows", gmean(six.within_equinox), 0.62),
     ]
-    graded = [
-        (name, float(got), float(most), "met" if got <= most else "missed")
-        for name, got, most in goals
+    yield _graded(goals, f"Times are {source(rows)}. Rows marked H100 are compiled.")
+    yield (
+        f"The six rows are {', '.join(SIX_ROWS[:3])} and the three transformers, and their figure "
+        "is a geometric mean of times over Equinox's."
+    )
+
+
+def while_targets(results: pd.DataFrame) -> Iterator[str]:
+    """Targets for `while_loop`: `early_stop`, `halting` and `early_stop_code`"""
+    rows, waits = standings.while_benchmark(results), standings.waits(results)
+    found = standings.of_while_loops(rows)
+    goals = [
+        ("worst time over the rival's, by default", found.time.max(), 1.05),
+        ("worst time over the rival's, with the best unroll", found["time with it"].max(), 1.05),
+        ("median time over the rival's, with the best unroll", found["time with it"].median(), 0.8),
+        ("most memory over Equinox's checkpointed loop", found["memory / Equinox"].max(), 1.5),
+        (
+            "most waits with unroll=8 over Equinox's (H100)",
+            waits.over[waits.unroll == 8].max(),
+            0.25,
+        ),
     ]
-    frame = pd.DataFrame(graded, columns=["what", "found", "at most", "verdict"])
-    yield markdown(frame, f"Times are {source(rows)}. Rows marked H100 are compiled.")
+    yield _graded(goals, f"Times are {source(rows)}. The row marked H100 is compiled.")
+    yield (
+        "The rival is the fastest of Equinox's two loops and a scan under `cond` that is within "
+        "twice our memory."
+    )
+    yield markdown(found, f"Our time over the rival's, {source(rows)}.")
+    counts = waits.pivot_table("host_waits", ["loop", "share"], "variant").reset_index()
+    yield markdown(
+        counts,
+        f"Waits for the host in one gradient, {source(waits)}. The trips were counted on a CPU.",
+    )
+    every = rows[["loop", "share", "variant"]].assign(
+        time=[told(row) if row.ratio > 0 else row.status for _, row in rows.iterrows()],
+        memory=rows.temp_bytes.map(format_bytes, na_action="ignore"),
+    )
+    yield markdown(every, "Every variant, with its time over that of Equinox's checkpointed loop.")
 
 
 def settings(results: pd.DataFrame) -> Iterator[str]:
     """Every setting: `benchmark`"""
-    rows = scores.benchmark(results)
+    rows = standings.scan_benchmark(results)
     yield (
         "Value and gradient, interleaved in one process for each workload. The first third of the "
         "rounds only choose a best setting, and the times here are from the rest. `memory=Equinox` "
@@ -96,9 +149,7 @@ def settings(results: pd.DataFrame) -> Iterator[str]:
             for _, row in case.iterrows()
         ]
         memory = case.temp_bytes.map(format_bytes, na_action="ignore")
-        shown = case[["variant"]].assign(
-            time=times, memory=memory, build_s=case.trace_s + case.compile_s
-        )
+        shown = case[["variant"]].assign(time=times, memory=memory)
         yield markdown(shown, f"{plain(name)}: time over Equinox's, {source(case)}.")
 
 
@@ -117,7 +168,9 @@ def builds(results: pd.DataFrame) -> Iterator[str]:
     """Tracing and compiling: `build_time`"""
     rows = _of(results, "build_time")
     seconds = rows.pivot_table("seconds", ["loop", "n"], "family").reset_index()
-    yield markdown(seconds, f"Median seconds, {source(rows)}.")
+    yield markdown(
+        seconds, f"Median seconds, {source(rows)}. The rows that have `lax.scan` are only traced."
+    )
 
 
 def tune(results: pd.DataFrame) -> Iterator[str]:
@@ -194,7 +247,8 @@ def compare(results: pd.DataFrame) -> Iterator[str]:
 
 
 SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
-    targets,
+    scan_targets,
+    while_targets,
     limits,
     tune,
     builds,

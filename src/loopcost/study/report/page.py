@@ -16,7 +16,7 @@ from pygments.lexers import PythonLexer
 
 CHAPTERS = (
     "summary", "pallas_loop", "machine_code", "universal_transformer", "traffic",
-    "checkpointed_scan", "small_loops", "methods",
+    "checkpointed_scan", "halting", "small_loops", "methods",
 )  # fmt: skip
 TITLE = "<title>What loops cost in JAX</title>"
 RICHEST_FIRST = [
@@ -67,7 +67,8 @@ class Page:
 
     def image(self, output: NotebookNode, kind: str, folded: bool) -> dict[str, object]:
         """Keep a figure as a file, and number it unless it is folded away."""
-        self.numbered += not folded
+        if not folded:
+            self.numbered += 1
         data = output.data[kind]
         content = data.encode() if kind == "image/svg+xml" else base64.b64decode(data)
         name = output.metadata.get("name", f"figure-{len(self.figures) + 1}")

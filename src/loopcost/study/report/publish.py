@@ -5,24 +5,51 @@ import re
 import tempfile
 from pathlib import Path
 
-from loopcost import results, shipped
-from loopcost.study import findings, select
+import nbformat
+
+from loopcost import shipped
+from loopcost.study import evidence, predictions
 from loopcost.study.report import benchmarks, build, page
 
-_FINDINGS = re.compile(r"(?<=<!-- findings -->\n).*?(?=<!-- /findings -->)", re.DOTALL)
+_QUOTED = re.compile(r"(?<=<!-- )(\S+) -->\n.*?(?=<!-- /\1 -->)", re.DOTALL)
+
+
+def _quoting_the_summary(readme: str, notebooks: Path) -> str:
+    """Between `<!-- TAG -->` and `<!-- /TAG -->` go the summary's cells with that tag."""
+    cells = nbformat.read(notebooks / "summary.ipynb", 4).cells
+
+    def quote(match: re.Match[str]) -> str:
+        parts = []
+        for cell in (cell for cell in cells if match[1] in cell.metadata.get("tags", [])):
+            if cell.cell_type == "markdown":
+                parts.append(re.sub(r"(?m)^## ", "### ", cell.source))
+            outputs = (output.get("data", {}) for output in cell.get("outputs", []))
+            parts += [data["text/markdown"] for data in outputs if "text/markdown" in data]
+        text = re.sub(r"\]\((\w+\.ipynb)\)", r"](notebooks/\1)", "\n\n".join(parts))
+        return f"{match[1]} -->\n{text}\n"
+
+    return _QUOTED.sub(quote, readme)
 
 
 def derived_files(root: Path) -> dict[Path, bytes]:
     """What the report, its figures, the benchmarks and the README should hold."""
-    rendered = page.render(root / "notebooks")
-    table = select.with_published_counts(results())
-    readme = _FINDINGS.sub(
-        lambda _: findings.for_readme(table), (root / "README.md").read_text("utf-8")
-    )
-    texts = {root / "docs" / "index.html": rendered.html, root / "README.md": readme}
-    texts[root / "docs" / "benchmarks.md"] = benchmarks.page(table)
+    rendered, results = page.render(root / "notebooks"), evidence.load()
+    readme = (root / "README.md").read_text("utf-8")
+    texts = {
+        root / "README.md": _quoting_the_summary(readme, root / "notebooks"),
+        root / "docs" / "index.html": rendered.html,
+        root / "docs" / "benchmarks.md": benchmarks.page(results),
+    }
     files = {path: text.encode() for path, text in texts.items()}
     return files | {root / "figures" / name: png for name, png in rendered.figures.items()}
+
+
+def _keep_the_blind_predictions() -> None:
+    """They follow the model until a run on a card is published, and then stay as they are."""
+    results = evidence.load()
+    if not (results.platform == "gpu").any():
+        blind = predictions.for_cards(results)
+        blind.to_csv(shipped.RESULTS / predictions.BLIND, index=False, float_format="%.6g")
 
 
 def _without_traces_of_the_run(notebook: Path) -> str:
@@ -38,6 +65,7 @@ def _without_traces_of_the_run(notebook: Path) -> str:
 
 
 def main() -> None:
+    _keep_the_blind_predictions()
     with tempfile.TemporaryDirectory() as name:
         build.execute([*page.CHAPTERS, "your_loop"], Path(name), {}, print)
         for notebook in Path(name).glob("*.ipynb"):

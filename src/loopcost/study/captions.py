@@ -1,0 +1,38 @@
+"""Where some rows come from, in plain text: their kind, their device, and their code."""
+
+import pandas as pd
+
+from loopcost.study import evidence
+
+
+def _of_a_run(rows: pd.DataFrame) -> str:
+    first = rows.iloc[0]
+    if first.kind == "measured":
+        words = [f"measured on {first.device}"]
+        if first.platform == "cpu":
+            words = [f"measured on a CPU ({first.device})"]
+        if "interpreted" in rows and rows.interpreted.eq(True).any():
+            words.append("interpreted")
+        elif rows.backend.notna().any():
+            words.append("through " + " and ".join(rows.backend.dropna().unique()))
+    else:
+        compiled = f"compiled for the {' and '.join(sorted(set(rows.device)))}"
+        words = [compiled if first.kind == "compiled" else f"predicted from code {compiled}"]
+    return ", ".join([*words, f"JAX {first.jax}"]) + _age(rows)
+
+
+def _age(rows: pd.DataFrame) -> str:
+    """Nothing, if today's code makes the very programs that were measured."""
+    verdicts = evidence.verdicts(rows)
+
+    def at(commits: set[str]) -> str:
+        named = " and ".join(sorted(filter(None, commits)))
+        return f"at commit {named}" if named else "at an unrecorded commit"
+
+    if "changed" in verdicts:
+        return f", {at(verdicts['changed'])}, and the program has changed since"
+    return f", {at(verdicts['unchecked'])}" if "unchecked" in verdicts else ""
+
+
+def source(rows: pd.DataFrame) -> str:
+    return "; ".join(_of_a_run(run) for _, run in rows.groupby("run", sort=False))

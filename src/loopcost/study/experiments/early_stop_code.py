@@ -1,0 +1,90 @@
+"""How often the gradient of a loop that stops early waits for the host, compiled for an H100.
+
+A compiler cannot know such a loop's trips, so they are counted by running the program on the CPU.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from loopcost.codegen.explain import explain
+from loopcost.loops import jaxprs
+from loopcost.loops.jaxprs import Leaves
+from loopcost.loops.rewriting import Loop, Rewrite
+from loopcost.measure.bench import Bench, Job
+from loopcost.measure.records import Record
+from loopcost.measure.variant import Variant
+from loopcost.study.experiments import _compiled, _stopping
+from loopcost.study.experiments._stopping import EQUINOX, SHARES, ours
+from loopcost.study.experiments.early_stop import BOUNDS
+from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
+from loopcost.workloads import stopping
+
+
+def points(plan: Plan) -> Iterator[Point]:
+    for loop, bound in BOUNDS.items() if plan.full else ():
+        for share in SHARES:
+            params = {"card": "H100", "loop": loop, "n": bound, "share": share}
+            params["variants"] = [EQUINOX, *ours([8])]
+            yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
+
+
+@dataclass
+class _Tally:
+    entered: int = 0
+    trips: int = 0
+
+    def note(self, what: str) -> None:
+        jax.debug.callback(lambda: setattr(self, what, getattr(self, what) + 1))
+
+
+@dataclass(frozen=True)
+class _Counting(Rewrite):
+    tallies: list[_Tally] = field(default_factory=list)
+    """One for each while loop, an outer one before those inside it."""
+
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        return eqn.primitive.name == "while"
+
+    def rebuild_while(
+        self, eqn: core.JaxprEqn, args: Leaves, while_loop: Loop = lax.while_loop
+    ) -> Leaves:
+        self.tallies.append(tally := _Tally())
+        tally.note("entered")
+
+        def counted(cond: Callable[..., bool], body: Callable[..., Leaves], init: Leaves) -> object:
+            def step(carry: Leaves) -> Leaves:
+                tally.note("trips")
+                return body(carry)
+
+            return while_loop(cond, step, init)
+
+        return super().rebuild_while(eqn, args, counted)
+
+
+def mean_trips(step: Callable[..., object], args: tuple[object, ...]) -> list[float]:
+    counting, traced = _Counting(), jax.make_jaxpr(step)(*args)
+    jax.block_until_ready(
+        jax.jit(lambda: jaxprs.evaluate(traced, jax.tree.leaves(args), counting))()
+    )
+    jax.effects_barrier()
+    return [tally.trips / max(tally.entered, 1) for tally in counting.tallies]
+
+
+def measure(bench: Bench, card: str, variants: list[Variant], **size: Any) -> list[Record]:
+    make_step, args = _stopping.workload(**size)
+
+    def work(step: Callable[..., object]) -> Record:
+        found = explain(step, *args, card=card)
+        unknown = [part.name for part in found.parts if part.kind == "loop" and part.trips is None]
+        trips: Any = dict(zip(unknown, mean_trips(step, args), strict=True))
+        return _compiled.record(replace(found, trips=trips))
+
+    steps = {variant: make_step(stopping.strategy(variant)) for variant in variants}
+    jobs = {variant: Job(step, args, partial(work, step)) for variant, step in steps.items()}
+    return bench.attempt_all(jobs, "compiled")

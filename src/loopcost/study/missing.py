@@ -1,0 +1,42 @@
+"""The one place where a result that the runs lack becomes a notice, in place of what needed it."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from IPython import get_ipython
+
+from loopcost.codegen.compiler import NoCompilerError
+from loopcost.study import show
+from loopcost.study.select import MissingError
+
+
+@contextmanager
+def told() -> Iterator[None]:
+    try:
+        yield
+    except (MissingError, NoCompilerError) as error:
+        show.text(show.notice(error))
+
+
+class _UnderTold(ast.NodeTransformer):
+    """IPython can replace a traceback, but papermill would still stop there. So wrap each cell."""
+
+    def visit_Module(self, cell: ast.Module) -> ast.Module:
+        if not cell.body:
+            return cell
+        wrapped = ast.parse("with _told(): _value = None\n_value")
+        block, last = wrapped.body[0], cell.body[-1]
+        assert isinstance(block, ast.With)
+        if isinstance(last, ast.Expr):  # A cell shows its last value.
+            keep = ast.Assign([ast.Name("_value", ast.Store())], last.value)
+            cell.body[-1] = ast.copy_location(keep, last)
+        block.body += cell.body
+        return ast.fix_missing_locations(wrapped)
+
+
+def tell_in_every_cell() -> None:
+    shell = get_ipython()
+    if shell and "_told" not in shell.user_ns:
+        shell.user_ns["_told"] = told
+        shell.ast_transformers.append(_UnderTold())

@@ -1,0 +1,62 @@
+"""A time stays with the program that was timed."""
+
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import ROOT, python
+
+from loopcost.measure import digest
+
+CAPTIONS = """
+from loopcost.study import captions, evidence
+for name, rows in evidence.load("run").query("not borrowed").groupby("experiment"):
+    print(name, captions.source(rows))
+"""
+MEASURE = "-m loopcost measure --profile smoke --out run --only tile --only simulator --sizes 128"
+
+
+def test_only_an_edit_that_changes_a_program_marks_it(tmp_path):
+    package = shutil.copytree(ROOT / "src/loopcost", tmp_path / "loopcost")
+
+    def run(*args):
+        return python(*args, cwd=tmp_path, path=tmp_path)
+
+    def marked():
+        lines = run("-c", CAPTIONS).stdout.splitlines()
+        assert len(lines) == 2
+        return [line.split()[0] for line in lines if "commit" in line and "has changed" in line]
+
+    assert run(*MEASURE.split()).returncode == 0
+    with (package / "loops/compat.py").open("a") as file:
+        file.write("\n\ndef unused():\n    return 1\n")
+    assert marked() == [] and "0 points to measure" in run(*MEASURE.split()).stdout
+
+    kernel = package / "workloads/tile.py"
+    kernel.write_text(kernel.read_text().replace("(tile.sum() + j)", "(j + tile.sum())"))
+    assert marked() == ["tile"] and "has changed since" in run(*MEASURE.split()).stderr
+
+    store = package / "measure/store.py"
+    store.write_text(store.read_text().replace("HARNESS = ", "HARNESS = 1 + "))
+    assert marked() == ["simulator", "tile"]
+
+
+@pytest.mark.parametrize(
+    ("other", "same"),
+    [
+        (lambda y: jax.jit(lambda z: 2 * jnp.sin(z))(y) + jnp.array([1.0, 2.0]), True),
+        (lambda x: jax.jit(lambda x: 3 * jnp.sin(x))(x) + jnp.array([1.0, 2.0]), False),
+        (lambda x: jax.jit(lambda x: 2 * jnp.cos(x))(x) + jnp.array([1.0, 2.0]), False),
+        (lambda x: jax.jit(lambda x: 2 * jnp.sin(x))(x) + jnp.array([1.0, 3.0]), False),
+    ],
+)
+def test_a_digest_sees_operations_and_constants_and_no_name(other, same):
+    def doubled_sine(x):
+        return 2 * jnp.sin(x)
+
+    def function(x):
+        return jax.jit(doubled_sine)(x) + jnp.array([1.0, 2.0])
+
+    digests = {digest.of_function(f, [jnp.ones(2)]) for f in (function, other)}
+    assert (len(digests) == 1) == same
