@@ -1,5 +1,6 @@
 """`loopcost.explain`, on programs whose counts are known."""
 
+import os
 import re
 from functools import partial
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import python, write_run
+from support import ROOT, python, write_run
 
 import loopcost
 from loopcost import explain
@@ -228,6 +229,14 @@ def test_a_cond_inside_a_graph_is_no_wait():
     assert found.seconds < 0.7 * found.launches * found.constants.launch_s
 
 
+def long_body_that_slices(x, rows):
+    def step(x, row):
+        x = ceilings.tiny_kernels(3, x + lax.optimization_barrier(row))
+        return ceilings.tiny_kernels(6, x), x
+
+    return lax.scan(step, x, rows, reverse=True)
+
+
 GRU = recurrent.gru(20, 32, 4, 8)
 
 
@@ -236,6 +245,7 @@ GRU = recurrent.gru(20, 32, 4, 8)
     ("function", "args"),
     [
         (long_body_with_a_cond, (shaped(256), shaped(50, dtype=bool))),
+        (long_body_that_slices, (shaped(256), shaped(50, 256))),
         (GRU.make_step(lax.scan), GRU.args),
         (GRU.make_step(partial(loopcost.scan, checkpoint="binomial")), GRU.args),
     ],
@@ -303,6 +313,18 @@ def moving_average(steps, unroll=1, interpret=False):
 def test_an_interpreted_kernel_warns_and_is_given_no_machine_code():
     with pytest.warns(UserWarning, match="interpret=True"):
         assert not explain(moving_average(lambda: 256, interpret=True), shaped(256, 128)).kernels
+
+
+@compiles
+def test_a_causal_loop_that_the_assembler_has_unrolled_is_followed():
+    program = (
+        "import test_explain as t; causal = t.moving_average(lambda: 64 * (t.pl.program_id(0) + 1));"
+        "print(t.explain(causal, t.shaped(256, 128)).kernels[0].instructions['memory'])"
+    )
+    # The other tests compile with no optimization.
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests", "tests/codegen"))
+    done = python("-c", program, PYTHONPATH=paths, XLA_FLAGS="")
+    assert 256 <= int(done.stdout) < 280, done.stderr
 
 
 @compiles

@@ -1,7 +1,8 @@
 """Which operations XLA records into CUDA graphs, as its `CommandBufferConversionPass` does.
 
 A run of enough consecutive operations that a graph can hold is launched as one. A loop cannot be
-held, and a conditional can if all that is in its branches can.
+held, nor a plain copy of the row that a loop has reached. A conditional can, if all that is in its
+branches can.
 """
 
 from itertools import groupby
@@ -27,7 +28,15 @@ def executed(module: Module, computation: str) -> list[Operation]:
     ]
 
 
+def _copies_a_loops_row(module: Module, fusion: Operation) -> bool:
+    """XLA makes it a copy whose address the host works out at each trip."""
+    on_arrays = [op for op in executed(module, fusion.called[0]) if op.arrays and op.arrays[0][1]]
+    return len(on_arrays) == 1 and '"loop_index"' in on_arrays[0].attributes
+
+
 def _can_be_held(module: Module, op: Operation) -> bool:
+    if op.opcode == "fusion":
+        return not _copies_a_loops_row(module, op)
     if op.opcode == "custom-call":
         return op.find(r'custom_call_target="(.*?)"').startswith(_LIBRARIES_HELD)
     inside = op.branches or (op.called if op.opcode in ("call", "async-start") else [])

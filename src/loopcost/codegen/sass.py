@@ -155,10 +155,11 @@ def _integer(name: str, modifiers: list[str], sources: list, last: int | None) -
         return sum(sources)
     if name == "IMAD":
         return sources[0] * sources[1] + sources[2]
-    if name == "ISETP" and modifiers[-1] == "AND" and last is not None:
+    if name == "ISETP" and modifiers[-1] in ("AND", "OR") and last is not None:
         compare: Callable[[int, int], bool] = _COMPARISONS[modifiers[0]]
         shift = 0 if "U32" in modifiers else _WORD // 2
-        return int(compare(*((x + shift) % _WORD for x in sources)) and last)
+        holds = compare(*((x + shift) % _WORD for x in sources))
+        return int(holds and last) if modifiers[-1] == "AND" else int(holds or last)
     return None
 
 
@@ -182,7 +183,8 @@ def executions(listing: str, program: Sequence[int] = ()) -> list[tuple[Instruct
             *conditions, label = instruction.operands
             if conditions and enabled:
                 enabled = registers.read(conditions[0])
-            if enabled is None and labels[label] < place:
+            # Where the bounds are computed, a branch that is guessed may enter a loop of no trips.
+            if enabled is None and (labels[label] < place or program):
                 raise ValueError(f"the trips of the loop at {label} depend on data")
             place = labels[label] if enabled else place
         elif enabled != 0 and name not in ("ST", "STG", "STS", "STL"):

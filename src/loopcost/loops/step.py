@@ -138,7 +138,27 @@ def _peak(
     # By the backward pass, the final carry has given way to its cotangent.
     passes = _loops(jaxpr, length)
     final_carry = set(passes[0].outvars) if len(passes) > 1 else set()
-    return liveness.peak(jaxpr, left_out=stacked | final_carry)
+    terms = _terms_of_the_weights_gradient(passes[-1]) if passes else set()
+    return liveness.peak(jaxpr, left_out=stacked | final_carry | terms)
+
+
+def _terms_of_the_weights_gradient(backward: core.JaxprEqn) -> set[core.Var]:
+    """The products that a step adds to it, which are no larger than it is.
+
+    A weight's gradient counts once. The sum itself normally lies in a result of the user's step,
+    which is no temporary memory, so its bytes stand for these.
+    """
+    body, _ = compat.opened(backward.params["jaxpr"])
+    terms = {
+        var for total in liveness.running_sums(backward) for var in jaxprs.variables(total.invars)
+    }
+    products: set[core.Var] = set()
+    for eqn in reversed(body.eqns):
+        if eqn.primitive.name in ("dot_general", "transpose") and eqn.outvars[0] in terms:
+            products.add(eqn.outvars[0])
+            if eqn.primitive.name == "transpose":
+                terms.update(jaxprs.variables(eqn.invars))
+    return products
 
 
 def may_have_checkpoints(body: core.ClosedJaxpr) -> bool:

@@ -115,6 +115,8 @@ class Units:
         # While steps are only advanced, the gradients so far wait beside the carry.
         advancing = 2 * step.carry + step.weights + step.forward_peak
         first = max(step.peak, advancing) - step.saved  # A schedule counts what is saved.
+        # XLA may order a step otherwise, and copy a carry that it cannot update in place.
+        first += step.forward_peak // 8 + step.carry
         # XLA is free to start on all the steps that are written out.
         others = (self._written_out - 1) * max(step.peak - step.weights, 0)
         if not self.taps_weights:

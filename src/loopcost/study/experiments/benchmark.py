@@ -101,7 +101,9 @@ def points(plan: Plan) -> Iterator[Point]:
 
 def measure(bench: Bench, variants: list[Variant], part: int = 0, **size: Any) -> list[Record]:
     # A third of the rounds choose a best setting, and the rest score it, so there must be enough.
-    bench = replace(bench, effort=replace(bench.effort, min_rounds=2 * bench.effort.min_rounds))
+    bench = replace(
+        bench, effort=replace(bench.effort, min_rounds=3 * bench.effort.min_rounds // 2)
+    )
     (make_step, args), check = workload(**size), AgreesWithFirst(size.get("dtype"))
 
     def entry(variant: Variant) -> Entry:
