@@ -1,8 +1,8 @@
 """Which operations XLA records into CUDA graphs, as its `CommandBufferConversionPass` does.
 
 A run of enough consecutive operations that a graph can hold is launched as one. A loop cannot be
-held, nor a plain copy of the row that a loop has reached. A conditional can, if all that is in its
-branches can.
+held. A conditional can if all that is in its branches can, and an asynchronous operation if all
+from its start to its end can.
 """
 
 from itertools import groupby
@@ -18,34 +18,43 @@ _NEVER_HELD = ("while", "fft", "cholesky", "triangular-solve", "infeed", "outfee
 _LIBRARIES_HELD = ("__cublas$gemm", "__cublas$lt", "__cudnn$fmha", "__gpu$xla.gpu.triton", "mosaic")
 
 
-def executed(module: Module, computation: str) -> list[Operation]:
-    """Those of its operations that the device does something for, in order."""
+def _thunks(module: Module, computation: str) -> list[Operation]:
+    """Those of its operations that XLA's runtime does something for, in order."""
+    operations = module.computations[computation].values()
     return [
-        op
-        for op in module.computations[computation].values()
-        if op.opcode not in _FREE
-        if not op.opcode.endswith("-done") and "AllocateBuffer" not in op.attributes
+        op for op in operations if op.opcode not in _FREE and "AllocateBuffer" not in op.attributes
     ]
 
 
-def _copies_a_loops_row(module: Module, fusion: Operation) -> bool:
-    """XLA makes it a copy whose address the host works out at each trip."""
-    on_arrays = [op for op in executed(module, fusion.called[0]) if op.arrays and op.arrays[0][1]]
-    return len(on_arrays) == 1 and '"loop_index"' in on_arrays[0].attributes
-
-
 def _can_be_held(module: Module, op: Operation) -> bool:
-    if op.opcode == "fusion":
-        return not _copies_a_loops_row(module, op)
     if op.opcode == "custom-call":
         return op.find(r'custom_call_target="(.*?)"').startswith(_LIBRARIES_HELD)
     inside = op.branches or (op.called if op.opcode in ("call", "async-start") else [])
-    held_inside = (_can_be_held(module, inner) for c in inside for inner in executed(module, c))
+    held_inside = (_can_be_held(module, inner) for c in inside for inner in _thunks(module, c))
     return op.opcode not in _NEVER_HELD and all(held_inside)
 
 
 def runs(module: Module, computation: str) -> list[tuple[bool, list[Operation]]]:
-    """Its operations in consecutive runs, each with whether it is a graph."""
-    grouped = groupby(executed(module, computation), lambda op: _can_be_held(module, op))
-    listed = ((can_be_held, list(run)) for can_be_held, run in grouped)
-    return [(can_be_held and len(run) >= FEWEST_IN_A_GRAPH, run) for can_be_held, run in listed]
+    """What the device executes, in consecutive runs, each with whether it is a graph."""
+    thunks = _thunks(module, computation)
+    is_held, place = (
+        [_can_be_held(module, op) for op in thunks],
+        {op.name: i for i, op in enumerate(thunks)},
+    )
+    spans = [(place[op.operands[0]], end) for end, op in enumerate(thunks) if _is_an_end(op)]
+    # One that is left out may lie within the span of another, which is then left out too.
+    for _ in spans:
+        for start, end in spans:
+            if not all(is_held[start : end + 1]):
+                is_held[start] = is_held[end] = False
+
+    found = []
+    for can_be_held, group in groupby(thunks, lambda op: is_held[place[op.name]]):
+        run = list(group)
+        is_graph = can_be_held and len(run) >= FEWEST_IN_A_GRAPH
+        found.append((is_graph, [op for op in run if not _is_an_end(op)]))
+    return found
+
+
+def _is_an_end(op: Operation) -> bool:
+    return op.opcode.endswith("-done")
