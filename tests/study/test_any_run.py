@@ -155,7 +155,7 @@ def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
     results = altered(tmp_path, two_widths, platform="tpu", device="TPU v5")
     text, _ = render(results, tmp_path, monkeypatch)
     assert "width 128," in text and "width 256," in text and "Measured on TPU v5" in text
-    assert "on a CPU (" not in text and "Not shown or checked: these runs did not measure" in text
+    assert "on a CPU," not in text and "Not shown or checked: these runs did not measure" in text
 
 
 def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):

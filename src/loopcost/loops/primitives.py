@@ -1,5 +1,6 @@
 """Small primitives that a derivative rule needs, and JAX does not have."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -116,7 +117,7 @@ def warning_of_a_derivative(operands: Leaves, text: str) -> Leaves:
 
 def warn(text: str) -> None:
     """Warn at the user's line, which lies many of JAX's frames above a derivative rule."""
-    libraries = str(Path(jax.__file__).parent), str(Path(__file__).parent)
+    libraries = str(Path(jax.__file__).parent), str(Path(__file__).parent), contextlib.__file__
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):
         frame, level = frame.f_back, level + 1

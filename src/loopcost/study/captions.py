@@ -10,7 +10,7 @@ def _of_a_run(rows: pd.DataFrame) -> str:
     if first.kind == "measured":
         words = [f"measured on {first.device}"]
         if first.platform == "cpu":
-            words = [f"measured on a CPU ({first.device})"]
+            words = ["measured on a CPU", first.device]
         if "interpreted" in rows and rows.interpreted.eq(True).any():
             words.append("interpreted")
         elif rows.backend.notna().any():

@@ -1,6 +1,7 @@
 """Runs added up: the newest measurement of each point, for each device and version of JAX."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,9 @@ from loopcost import shipped
 from loopcost.measure import store, table
 from loopcost.measure.store import Run, StoredPoint
 from loopcost.study import provenance
+
+_WITHOUT_MEANING = re.compile(r"\((R|TM)\)| Processor\b")
+"""In the name of a CPU, which every caption repeats."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ def _added_up(runs: Iterable[Run], compiled_only: bool = False) -> list[dict[str
         # Later tries of a repeat overwrite earlier ones.
         repeats = {m.point.repeat: m.point for m in tries if m.made_by_same_programs(newest)}
         about = {"run": newest.source, "folder": str(newest.run.folder), "when": newest.when}
+        if "card" not in newest.point.params:
+            about["device"] = _WITHOUT_MEANING.sub("", newest.run.header["machine"]["device"])
         rows += [row | about for row in table.of_point(newest.run, dict(sorted(repeats.items())))]
     return rows
 
