@@ -318,7 +318,8 @@ def test_an_interpreted_kernel_warns_and_is_given_no_machine_code():
 @compiles
 def test_a_causal_loop_that_the_assembler_has_unrolled_is_followed():
     program = (
-        "import test_explain as t; causal = t.moving_average(lambda: 64 * (t.pl.program_id(0) + 1));"
+        "import test_explain as t;"
+        "causal = t.moving_average(lambda: 64 * (t.pl.program_id(0) + 1));"
         "print(t.explain(causal, t.shaped(256, 128)).kernels[0].instructions['memory'])"
     )
     # The other tests compile with no optimization.

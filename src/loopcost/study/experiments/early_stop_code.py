@@ -5,7 +5,7 @@ A compiler cannot know such a loop's trips, so they are counted by running the p
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from loopcost.codegen.explain import explain
+from loopcost.codegen.explanation import Explanation
 from loopcost.loops import jaxprs
 from loopcost.loops.jaxprs import Leaves
 from loopcost.loops.rewriting import Loop, Rewrite
@@ -76,15 +77,24 @@ def mean_trips(step: Callable[..., object], args: tuple[object, ...]) -> list[fl
     return [tally.trips / max(tally.entered, 1) for tally in counting.tallies]
 
 
-def measure(bench: Bench, card: str, variants: list[Variant], **size: Any) -> list[Record]:
-    make_step, args = _stopping.workload(**size)
+@cache
+def _compiled_once(card: str, loop: str, n: int, variant: Variant) -> Explanation:
+    """The share of its bound that a loop takes changes only its arguments."""
+    make_step, args = _stopping.workload(loop, n, share=1)
+    return explain(make_step(stopping.strategy(variant)), *args, card=card)
 
-    def work(step: Callable[..., object]) -> Record:
-        found = explain(step, *args, card=card)
+
+def measure(
+    bench: Bench, card: str, loop: str, n: int, share: float, variants: list[Variant]
+) -> list[Record]:
+    make_step, args = _stopping.workload(loop, n, share)
+    steps = {variant: make_step(stopping.strategy(variant)) for variant in variants}
+
+    def work(variant: Variant) -> Record:
+        found = _compiled_once(card, loop, n, variant)
         unknown = [part.name for part in found.parts if part.kind == "loop" and part.trips is None]
-        trips: Any = dict(zip(unknown, mean_trips(step, args), strict=True))
+        trips: Any = dict(zip(unknown, mean_trips(steps[variant], args), strict=True))
         return _compiled.record(replace(found, trips=trips))
 
-    steps = {variant: make_step(stopping.strategy(variant)) for variant in variants}
-    jobs = {variant: Job(step, args, partial(work, step)) for variant, step in steps.items()}
+    jobs = {variant: Job(step, args, partial(work, variant)) for variant, step in steps.items()}
     return bench.attempt_all(jobs, "compiled")
