@@ -189,13 +189,21 @@ def test_nothing_compiled_or_predicted_is_called_measured():
 
 
 @pytest.mark.parametrize("name", ["cpu-jax-0.11.2", "cpu-jax-0.12.1"])
-def test_an_older_format_gives_its_unroll_curve_and_its_commit(name):
-    sweep = evidence.load(ROOT / "results" / name).query(
-        "experiment == 'transformer' and sweep == 'unroll'"
+def test_an_older_format_gives_its_curve_and_its_commit(name):
+    results = evidence.load(ROOT / "results" / name)
+    rows = select.on_each_device(
+        results.query("experiment == 'transformer' and sweep == 'depth'"), "lax.scan"
     )
-    rows = select.on_each_device(standings.by_unroll(sweep), "lax.scan")
-    assert rows.ratio.notna().all() and rows.unroll.nunique() > 1
+    assert rows.ratio.notna().all() and rows.n.nunique() > 1
     assert captions.source(rows).endswith(f"at commit {rows.commit.iloc[0]}")
+
+
+def test_a_baseline_labelled_as_in_format_1_gives_the_same_curve():
+    sweep = published().query("experiment == 'transformer' and sweep == 'unroll'")
+    spelt_out = {"lax.scan": "lax.scan unroll=1"}
+    released = sweep.replace({"variant": spelt_out, "baseline": spelt_out})
+    curves = [list(select.leading(rows, "lax.scan").ratio) for rows in (released, sweep)]
+    assert curves[0] == curves[1]
 
 
 def test_unrolling_is_scored_against_the_same_setting_rolled():

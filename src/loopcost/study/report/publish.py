@@ -22,7 +22,9 @@ def _quoting_the_summary(readme: str, notebooks: Path) -> str:
         parts = []
         for cell in (cell for cell in cells if match[1] in cell.metadata.get("tags", [])):
             if cell.cell_type == "markdown":
-                parts.append(re.sub(r"(?m)^## ", "### ", cell.source))
+                # A line to paste is not an example that runs, as `python` means in the docs.
+                source = cell.source.replace("```python", "```py")
+                parts.append(re.sub(r"(?m)^## ", "### ", source))
             outputs = (output.get("data", {}) for output in cell.get("outputs", []))
             parts += [data["text/markdown"] for data in outputs if "text/markdown" in data]
         text = re.sub(r"\]\((\w+\.ipynb)\)", r"](notebooks/\1)", "\n\n".join(parts))
