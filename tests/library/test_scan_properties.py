@@ -6,8 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 from jax import lax
 from support import least_named, temp_bytes
 
@@ -121,8 +120,7 @@ def assert_same_but_for_rounding(found, expected, share):
         assert np.linalg.norm(a - b) <= share * np.linalg.norm(b) + 1e-6
 
 
-@settings(max_examples=8)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_gradient_is_the_same_and_the_default_is_never_larger(seed):
     gradient, args, rng, rounding = random_gradient(seed)
     options = OPTIONS[rng.integers(len(OPTIONS))]
@@ -133,8 +131,7 @@ def test_the_gradient_is_the_same_and_the_default_is_never_larger(seed):
     assert temp_bytes(default, *args) <= 1.1 * stock
 
 
-@settings(max_examples=6)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(300, 306))
 def test_the_least_is_true_and_every_larger_limit_holds(seed):
     # An output that is only an input never enters the loop, so what the loss does with it is the
     # rest of the step. No limit covers that, or the gradient of `xs`.

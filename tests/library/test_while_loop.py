@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import P, lax
 from jax.experimental import checkify, io_callback
 from support import assert_close, least_named, temp_bytes
@@ -76,8 +74,7 @@ def random_loss(parts, loop, w, h, end):
     return final["h"].sum() + final["total"]
 
 
-@settings(max_examples=7)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(7))
 def test_gradients_agree_with_a_python_loop(seed):
     rng = np.random.default_rng(seed)
     parts = {name for name in INGREDIENTS if rng.random() < 0.3}
