@@ -98,7 +98,7 @@ def test_a_cold_first_call_biases_neither_calibration_nor_samples(monkeypatch):
         clock[0] += costs.pop() if costs else 2**-10
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-    program = timing.Program(executable, (), 0, 0, 0, 0)
+    program = timing.Program(executable, (), 0, 0, 0, 0, digest="")
     costs.append(0.01)
     calls = program.calibrate(0.01)
     costs.append(0.01)

@@ -134,17 +134,15 @@ def test_the_gradient_is_the_same_and_the_default_is_never_larger(seed):
 @pytest.mark.parametrize("seed", range(300, 306))
 def test_the_least_is_true_and_every_larger_limit_holds(seed):
     # An output that is only an input never enters the loop, so what the loss does with it is the
-    # rest of the step. No limit covers that, or the gradient of `xs`.
+    # rest of the step, which no limit covers.
     gradient, args, rng, rounding = random_gradient(seed, without=["forwarded x"])
     options = [{}, {}, {"unroll": 3}, {"hoist": True}, {"block": 2}][rng.integers(5)]
 
     def within(limit):
         return gradient(partial(loopcost.scan, memory=limit, **options))
 
-    gradients = jax.tree.leaves(jax.eval_shape(gradient(lax.scan), *args)[1])
-    gradient_of_xs = args[2].nbytes if gradients[-1].shape == args[2].shape else 0
     least = least_named(lambda: temp_bytes(within(1), *args))
     for limit in (least, int(least * 40 ** rng.random())):
         with warnings.catch_warnings(action="error"):
-            assert temp_bytes(within(limit), *args) <= limit + gradient_of_xs
+            assert temp_bytes(within(limit), *args) <= limit
     assert_same_but_for_rounding(within(limit)(*args), gradient(lax.scan)(*args), rounding)

@@ -106,7 +106,7 @@ def counted_loss(loop, w, n, on_step=None):
     return loop(lambda c: c[0] < n, body, (0, jnp.float32(0.3)))[1]
 
 
-@pytest.mark.parametrize(("slots", "unroll"), [(5, 1), (6, 4), (12, 1), (12, 2)])
+@pytest.mark.parametrize(("slots", "unroll"), [(5, 1), (6, 4), (12, 1), (12, 2), (8, 4)])
 def test_every_count_of_steps_with_few_slots(slots, unroll, monkeypatch):
     monkeypatch.setattr(online, "default_slots", lambda *_: slots)
     ours = jax.jit(jax.grad(partial(counted_loss, partial(loopcost.while_loop, unroll=unroll))))

@@ -3,26 +3,28 @@
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import optax
 import pytest
 from support import environment
 
-from loopcost.loops.setting import Setting
+import loopcost
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.workloads import transformer
 
 SHAPE = transformer.Shape(n=5, width=16, length=4, batch=4)
 
 PROCESS = f"""
-import sys, jax, optax
+import functools, sys, jax, optax
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-from loopcost.loops.setting import Setting
+import loopcost
 from loopcost.workloads.transformer import Shape, data_parallel, gradient
 loop = gradient({SHAPE!r}, data_parallel(2))
 assert not loop.args[1].is_fully_addressable
-loss, grads = jax.jit(loop.make_step(Setting("binomial")))(*loop.args)
+scan = functools.partial(loopcost.scan, checkpoint="binomial")
+loss, grads = jax.jit(loop.make_step(scan))(*loop.args)
 print(float(loss), float(jax.jit(optax.tree.norm)(grads)))
 """
 
@@ -37,7 +39,8 @@ def on_one_device():
 def test_four_host_devices(on_one_device):
     loop = transformer.training(SHAPE, transformer.data_parallel(4))
     assert loop.args[2].addressable_shards[0].data.shape[0] == 1
-    output = jax.jit(loop.make_step(Setting("nested", unroll=2)))(*loop.args)
+    scan = partial(loopcost.scan, checkpoint="nested", unroll=2)
+    output = jax.jit(loop.make_step(scan))(*loop.args)
     agrees = AgreesWithFirst()
     agrees(on_one_device)
     assert agrees(transformer.loss_and_gradient(output))["error"] < 1e-4

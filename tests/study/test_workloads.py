@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+import loopcost
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.records import WrongAnswerError
 from loopcost.measure.variant import Variant
+from loopcost.study.experiments.early_stop_code import mean_trips
 from loopcost.workloads import attention, small, tile, tile_answer
 from loopcost.workloads.strategies import strategy
 
@@ -96,3 +98,14 @@ def test_another_tiling_has_its_own_closed_form():
     y = tile.triton_kernel(tile.program(FORI), True, tiling)(x)
     np.testing.assert_allclose(y[0, 0, 0], 8 * x[0, :32].sum() + 28, rtol=1e-4)
     assert tile_answer.check(FORI, x, y, tiling) == {"overflow": 0}
+
+
+def test_an_unrolled_gradient_advances_by_whole_trips():
+    def loss(w):
+        def body(c):
+            return c[0] + 1, jnp.sin(w * c[1])
+
+        return loopcost.while_loop(lambda c: c[0] < 1024, body, (0, 0.3), unroll=8)[1]
+
+    forward, _, _, advanced_singly, _, reversed_singly = mean_trips(jax.grad(loss), (0.9,))
+    assert (forward, advanced_singly, reversed_singly) == (1024 / 8, 0, 0)

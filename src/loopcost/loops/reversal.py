@@ -100,6 +100,16 @@ class Reversal(Generic[Gradients]):
     slot_of: Callable[[jax.Array], jax.Array] = lambda level: level
     """Where in the arrays a level of the stack is."""
     scopes: tuple[str, str] = ("advancing", "reversing")
+    has_spare_slot: bool = False
+    """Whether a slot lies above all that the moves fill."""
+
+    def _advances(self, move: revolve.Move) -> jax.Array:
+        """To reverse some whole trips, a move advances one step fewer. That leaves nearly a trip to
+        go singly, each step with its own wait for the host, so one step too many is cheaper."""
+        if not self.has_spare_slot:
+            return move.advance
+        is_one_short = (move.reverse > 0) & ((move.advance + 1) % self.unroll == 0)
+        return jnp.where(is_one_short, move.advance + 1, move.advance)
 
     def perform(
         self, move: revolve.Move, stack: Leaves, gradients: Gradients
@@ -118,8 +128,8 @@ class Reversal(Generic[Gradients]):
             return self.pull_back(move.start + move.advance - i, carry, gradients)
 
         loaded = self.slots.read(stack, self.slot_of(move.slot))
-        zero = jnp.zeros_like(move.advance)
+        zero, advances = jnp.zeros_like(move.advance), self._advances(move)
         with jax.named_scope(self.scopes[0]):
-            _, stack = fori_loop(zero, move.advance, advance, (loaded, stack), unroll=self.unroll)
+            _, stack = fori_loop(zero, advances, advance, (loaded, stack), unroll=self.unroll)
         with jax.named_scope(self.scopes[1]):
             return stack, fori_loop(zero, move.reverse, reverse, gradients, unroll=self.unroll)

@@ -101,7 +101,15 @@ class Derivative:
             return select(is_taken(index), _Gradients(summed, of_carry), after)
 
         slot_of = partial(self.layout.slot_of_level, trail.stride)
-        reversing = Reversal(self.slots, advance, pull_back, loop.unroll, self.step.heavy, slot_of)
+        reversing = Reversal(
+            self.slots,
+            advance,
+            pull_back,
+            loop.unroll,
+            self.step.heavy,
+            slot_of,
+            has_spare_slot=self.slots.count > self.layout.slots,
+        )
         Held = tuple[Progress, Leaves, _Gradients]
 
         def make_a_move(held: Held) -> Held:

@@ -113,12 +113,18 @@ _inlined = jax.jit(
 _as_a_call = jax.jit(loopcost_while_loop, static_argnums=(0, 1))
 
 
+def _spare_slots(unroll: int) -> int:
+    """For `Reversal` to finish a trip in, which saves a wait only if a trip has over two steps."""
+    return 1 if unroll > 2 else 0
+
+
 def _bytes(step: Step, unroll: int, slots: int, slot_bytes: int) -> int:
     """The stack, the work of the steps in a trip, and the carries of the loops around them."""
     work = max(step.peak, step.forward_peak) + (unroll - 1) * max(step.peak - step.weights, 0)
     # Each slot has a step's number, in a few arrays, and the counters take a buffer each.
     bookkeeping = 16 * slots + 2048 * unroll
-    return slots * slot_bytes + work + 2 * step.carry + step.weights + bookkeeping
+    stack = (slots + _spare_slots(unroll)) * slot_bytes
+    return stack + work + 2 * step.carry + step.weights + bookkeeping
 
 
 def _choose(loop: Until, limit: Limit | None, operands: Operands, varying: Mask) -> Derivative:
@@ -131,7 +137,8 @@ def _choose(loop: Until, limit: Limit | None, operands: Operands, varying: Mask)
 
     def with_slots(loop: Until, step: Step, count: int) -> Derivative:
         layout = Layout.of(count, loop.max_steps)
-        return Derivative(loop, step, layout, Slots(layout.slots, is_read), varying)
+        slots = Slots(layout.slots + _spare_slots(loop.unroll), is_read)
+        return Derivative(loop, step, layout, slots, varying)
 
     if limit is None:
         return with_slots(loop, analysed(loop), online.default_slots(loop.max_steps, slot_bytes))

@@ -16,6 +16,8 @@ from loopcost.study.experiments._scans import (
 )
 from loopcost.study.plan import Plan, Point
 
+TWO_LEVEL = Variant("two-level scan")
+
 
 def points(plan: Plan) -> Iterator[Point]:
     rounds = plan.pick(1, 3, 3)
@@ -45,10 +47,10 @@ def measure(
     bench: Bench, lengths: list[int], rounds: int, sweep: str = "", **size: Any
 ) -> list[Record]:
     compiling = sweep != "tracing"
-    rival = EQUINOX if compiling else PLAIN
+    rivals = [EQUINOX] if compiling else [PLAIN, TWO_LEVEL]
     entries = {
         Variant(variant.family, n=n): entry
         for n in lengths
-        for variant, entry in scans(workload(n=n, **size), [rival, DEFAULT]).items()
+        for variant, entry in scans(workload(n=n, **size), [*rivals, DEFAULT]).items()
     }
     return bench.compare_builds(entries, rounds, compiling)

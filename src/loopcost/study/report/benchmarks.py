@@ -66,8 +66,8 @@ def scan_targets(results: pd.DataFrame) -> Iterator[str]:
         with_it, plain = (one(rows, loop=loop, variant=name)[column] for name in names)
         return with_it / plain
 
-    def traced(loop: str) -> float:
-        return one(tracing, loop=loop, family="loopcost.scan").ratio
+    def traced(loop: str, family: str = "loopcost.scan") -> float:
+        return one(tracing, loop=loop, family=family).ratio
 
     goals = [
         ("default: worst time over jax.checkpoint's", found.over_line.max(), 1.2),
@@ -99,6 +99,11 @@ def scan_targets(results: pd.DataFrame) -> Iterator[str]:
     yield (
         f"The six rows are {', '.join(SIX_ROWS[:3])} and the three transformers, and their figure "
         "is a geometric mean of times over Equinox's."
+    )
+    yield (
+        "JAX traces a checkpointed loop again at each level around it. Five deep, a two-level scan "
+        f"in stock JAX takes {traced('five scans deep', 'two-level scan'):.1f} times as long to "
+        "trace as `lax.scan`."
     )
 
 
