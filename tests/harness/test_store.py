@@ -170,7 +170,7 @@ def test_version_1_opens_whole_with_its_labels_read():
 
 
 def test_version_2_opens_whole_and_is_not_resumed(tmp_path):
-    folder = shutil.copytree(ROOT / "results/cpu-jax-0.12.1", tmp_path / "run")
+    folder = shutil.copytree(ROOT / "tests/stored/format-2", tmp_path / "run")
     assert store.read_header(folder)["version"] == 2
     stored = [json.loads(line) for line in (folder / store.POINTS).read_text().splitlines()]
     for old, point in zip(stored, store.read_points(folder), strict=True):

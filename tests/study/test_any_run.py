@@ -13,7 +13,7 @@ from support import ROOT
 from loopcost.study import captions, evidence, missing, plots, predictions, select, show, standings
 from loopcost.study.report import page
 
-FULL = ROOT / "results/xeon-jax-0.12.1"
+FULL = ROOT / "results/cpu-jax-0.12.1"
 MARKUP = "<script>alert(1)</script> [a](https://b.c) ![a](b) `a` **a** | $\\a$"
 
 
@@ -188,9 +188,9 @@ def test_nothing_compiled_or_predicted_is_called_measured():
     )
 
 
-@pytest.mark.parametrize("name", ["cpu-jax-0.11.2", "cpu-jax-0.12.1"])
+@pytest.mark.parametrize("name", ["results/cpu-jax-0.11.2", "tests/stored/format-2"])
 def test_an_older_format_gives_its_curve_and_its_commit(name):
-    results = evidence.load(ROOT / "results" / name)
+    results = evidence.load(ROOT / name)
     rows = select.on_each_device(
         results.query("experiment == 'transformer' and sweep == 'depth'"), "lax.scan"
     )

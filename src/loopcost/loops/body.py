@@ -101,7 +101,7 @@ class Body:
         return replace(self, consts=inputs[: len(self.consts)], xs=inputs[len(self.consts) :])
 
     @property
-    def _fences_gradients(self) -> bool:
+    def fences_gradients(self) -> bool:
         """With only small weights, one slow kernel is still faster than many quick ones."""
         sizes = (compat.device_bytes(jax.typeof(weight)) for weight in self.consts)
         return self.fenced and max(sizes, default=0) >= LARGE_WEIGHT_BYTES
@@ -132,7 +132,7 @@ class Body:
             if first_row is not None:
                 value = lax.dynamic_slice_in_dim(value, start, count, allow_negative_indices=False)
             if whole is not None:
-                whole, value = _tap(self._fences_gradients, whole, value, first_row)
+                whole, value = _tap(self.fences_gradients, whole, value, first_row)
             tapped.append(whole)
             values.append(value)
         after = State(state.position + count * self.stride, state.carry, tapped)

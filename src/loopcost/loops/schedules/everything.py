@@ -11,7 +11,8 @@ from loopcost.loops.units import Units
 def _is_plain_scan(units: Units) -> bool:
     """Unrolled, `lax.scan` would copy `xs` to cut off a remainder, and fence no gradient."""
     is_differentiated = any(units.step.varying)
-    return units.size == 1 and (units.unroll == 1 or not is_differentiated)
+    needs_our_loop = units.count % units.unroll > 0 or units.body.fences_gradients
+    return units.size == 1 and not (is_differentiated and needs_our_loop)
 
 
 @dataclass(frozen=True)
