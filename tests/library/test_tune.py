@@ -243,6 +243,16 @@ def test_advice_for_a_card_says_what_it_left_out_and_when_no_scan_can_help():
     assert "outputs alone take 16.0 GiB of its 15 GiB" in verdict(4096, budget=LONG_ENOUGH)
 
 
+@pytest.mark.codegen
+def test_advice_for_a_card_ranks_no_loop_of_unknown_length():
+    def make_step(loop):
+        return jax.grad(lambda w: loop(lambda x: x < 9, lambda x: w * x, w))
+
+    advice = loopcost.tune(make_step, 1.1, card="H100", budget=0.01, progress=False)
+    assert advice.verdict.startswith("It could not tell which setting is fastest")
+    assert advice.best.seconds is None
+
+
 def advice_from_noise(slowdowns, seed, noise):
     """The race alone, among candidates whose true times are known."""
     rng, found = (

@@ -114,15 +114,7 @@ class Advice:
             return self.note or self._why_nothing()
         name, is_plain = best.setting.name, best is self.candidates[0]
         if self.card:
-            takes = "has a loop of unknown length, so no predicted time"
-            if best.seconds:
-                takes = f"is predicted to take {format_seconds(best.seconds)} a call"
-            sentences = [
-                f"Keep plain {name}." if is_plain else f"Use {name}.",
-                f"Compiled for the {self.card}, it holds {format_bytes(best.temp_bytes or 0)} of "
-                f"temporary memory, and {takes}. Nothing was run or checked.",
-                self.note,
-            ]
+            sentences = [*self._from_the_model(best), "Nothing was run or checked.", self.note]
         else:
             sentences = [
                 f"Keep plain {name}: nothing tried was clearly faster."
@@ -136,6 +128,23 @@ class Advice:
         if self.cut_short:
             sentences.append("The budget ended before the search did.")
         return " ".join(filter(None, sentences))
+
+    def _from_the_model(self, best: Candidate) -> list[str]:
+        name = best.setting.name
+        holds = (
+            f"Compiled for the {self.card}, it holds {format_bytes(best.temp_bytes or 0)} of "
+            "temporary memory"
+        )
+        if not best.seconds:
+            return [
+                "It could not tell which setting is fastest, since a loop of unknown length has no "
+                f"predicted time; tune on the card itself. The simplest that fits is {name}.",
+                f"{holds}.",
+            ]
+        return [
+            f"Keep plain {name}." if best is self.candidates[0] else f"Use {name}.",
+            f"{holds}, and is predicted to take {format_seconds(best.seconds)} a call.",
+        ]
 
     def _comparisons(self, best: Candidate, reference: Candidate) -> list[str]:
         said, plain = [], self.candidates[0]

@@ -29,10 +29,13 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     def shown(form: Callable[[float], str], value: float) -> str:
         return "" if pd.isna(value) else form(value)
 
+    def why_no_time(status: str) -> str:
+        return "unknown" if status == "ok" else status
+
     rows = pd.DataFrame(
         {
             "setting": f"{row.setting} ←" if row.best else row.setting,
-            "time": shown(format_seconds, row.seconds) or row.status,
+            "time": shown(format_seconds, row.seconds) or why_no_time(row.status),
             "speed-up": "" if pd.isna(row.speedup) else str(Ratio(row.speedup, row.low, row.high)),
             "memory": shown(format_bytes, row.temp_bytes),
             "compile": shown(format_seconds, row.compile_s),
