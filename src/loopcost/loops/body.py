@@ -7,7 +7,7 @@ and an output that merely forwards an input is gone.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -100,7 +100,7 @@ class Body:
         """The same body, with other values for its `inputs`."""
         return replace(self, consts=inputs[: len(self.consts)], xs=inputs[len(self.consts) :])
 
-    @property
+    @cached_property
     def fences_gradients(self) -> bool:
         """With only small weights, one slow kernel is still faster than many quick ones."""
         sizes = (compat.device_bytes(jax.typeof(weight)) for weight in self.consts)

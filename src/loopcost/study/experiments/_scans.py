@@ -14,6 +14,7 @@ from loopcost.workloads.strategies import strategy
 
 PYTHON, PLAIN, STOCK = Variant("Python loop"), Variant("lax.scan"), Variant("jax.checkpoint")
 EQUINOX, DEFAULT = Variant("Equinox"), Variant("loopcost.scan")
+TWO_LEVELS = Variant("two-level scan")
 GPU_PART = 7
 """The variants beside its baseline that a GPU's point holds, if each is a transformer to build."""
 DEEPEST = 4096

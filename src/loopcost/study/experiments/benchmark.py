@@ -17,6 +17,7 @@ from loopcost.study.experiments._scans import (
     PLAIN,
     PYTHON,
     STOCK,
+    TWO_LEVELS,
     transformer_size,
     unrolled,
     workload,
@@ -24,7 +25,6 @@ from loopcost.study.experiments._scans import (
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads.strategies import strategy
 
-TWO_LEVELS = Variant("two-level scan")
 DEFAULTS = [EQUINOX, DEFAULT, PLAIN, STOCK, TWO_LEVELS]
 AMPLE_BYTES = 1 << 40
 ours, binomial = partial(Variant, DEFAULT.family), partial(Variant, "loopcost binomial")

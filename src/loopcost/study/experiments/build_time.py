@@ -10,13 +10,12 @@ from loopcost.study.experiments._scans import (
     DEFAULT,
     EQUINOX,
     PLAIN,
+    TWO_LEVELS,
     scans,
     transformer_size,
     workload,
 )
 from loopcost.study.plan import Plan, Point
-
-TWO_LEVEL = Variant("two-level scan")
 
 
 def points(plan: Plan) -> Iterator[Point]:
@@ -47,7 +46,7 @@ def measure(
     bench: Bench, lengths: list[int], rounds: int, sweep: str = "", **size: Any
 ) -> list[Record]:
     compiling = sweep != "tracing"
-    rivals = [EQUINOX] if compiling else [PLAIN, TWO_LEVEL]
+    rivals = [EQUINOX] if compiling else [PLAIN, TWO_LEVELS]
     entries = {
         Variant(variant.family, n=n): entry
         for n in lengths

@@ -102,8 +102,8 @@ def scan_targets(results: pd.DataFrame) -> Iterator[str]:
     )
     yield (
         "JAX traces a checkpointed loop again at each level around it. Five deep, a two-level scan "
-        f"in stock JAX takes {traced('five scans deep', 'two-level scan'):.1f} times as long to "
-        "trace as `lax.scan`."
+        f"in stock JAX takes {traced('five scans deep', standings.TWO_LEVELS):.1f} times as long "
+        f"to trace as `lax.scan` ({source(tracing)})."
     )
 
 
