@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from loopcost.loops.while_loop import while_loop
     from loopcost.loops.with_scan import with_scan
     from loopcost.measure.race import race
-    from loopcost.measure.results import results
+    from loopcost.study.analysis.results import results
     from loopcost.tuning.search import tune
 
 __all__ = ["explain", "pallas", "race", "results", "scan", "tune", "while_loop", "with_scan"]
@@ -24,7 +24,7 @@ __all__ = ["explain", "pallas", "race", "results", "scan", "tune", "while_loop",
 _HOMES = {
     "explain": "codegen.explain",
     "race": "measure.race",
-    "results": "measure.results",
+    "results": "study.analysis.results",
     "scan": "loops.scan",
     "tune": "tuning.search",
     "while_loop": "loops.while_loop",

@@ -15,8 +15,8 @@ from rich.console import Console
 
 import loopcost
 from loopcost.measure import store
-from loopcost.study import runner
 from loopcost.study.parameters import Parameters
+from loopcost.study.running import runner
 
 app = typer.Typer(
     help="What loops cost in JAX: run the study, or read its results.",

@@ -6,6 +6,8 @@ _PACKAGE = Path(__file__).parent
 ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
 NOTEBOOKS = ROOT / "notebooks"
 RESULTS = ROOT / "results"
+CONSTANTS = RESULTS / "constants.json"
+PREDICTIONS = RESULTS / "predictions.csv"
 EXAMPLES = ROOT / "examples"
 REPORTED = _PACKAGE / "study" / "reported"
 

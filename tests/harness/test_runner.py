@@ -20,8 +20,9 @@ from loopcost.measure import store, table, timing
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Bench, Entry
 from loopcost.measure.builds import Builds
-from loopcost.study import plan, runner
+from loopcost.study import plan
 from loopcost.study.parameters import Parameters
+from loopcost.study.running import runner
 
 
 @pytest.fixture

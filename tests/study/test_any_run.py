@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 from support import ROOT
 
-from loopcost.study import captions, evidence, missing, plots, predictions, select, show, standings
+from loopcost.study.analysis import evidence, predictions, select, standings
+from loopcost.study.display import captions, missing, plots, show
 from loopcost.study.report import page
 
 FULL = ROOT / "results/cpu-jax-0.12.1"

@@ -10,7 +10,8 @@ from support import ROOT, python
 from loopcost.measure import digest
 
 CAPTIONS = """
-from loopcost.study import captions, evidence
+from loopcost.study.analysis import evidence
+from loopcost.study.display import captions
 for name, rows in evidence.load("run").query("not borrowed").groupby("experiment"):
     print(name, captions.source(rows))
 """

@@ -35,9 +35,13 @@ class Card:
         return "sm_{}{}".format(*self.capability) + ("a" if self.capability >= (9, 0) else "")
 
     @property
+    def is_for_data_centres(self) -> bool:
+        """Only these parts have more than a token float64 unit."""
+        return self.capability in ((8, 0), (9, 0))
+
+    @property
     def double_results_per_cycle(self) -> int:
-        """Only the data-centre parts have more than a token float64 unit."""
-        return self.float_results_per_cycle // 2 if self.capability in ((8, 0), (9, 0)) else 2
+        return self.float_results_per_cycle // 2 if self.is_for_data_centres else 2
 
     def target_config(self) -> str:
         """The card as XLA's `GpuTargetConfigProto`, in text form."""

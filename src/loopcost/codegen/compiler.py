@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from loopcost.codegen import refusals, trips
 from loopcost.codegen.cards import Card
 from loopcost.codegen.sass import count as count_instructions
 from loopcost.loops import compat
+from loopcost.measure import idleness, machine, program
 
 _ONE_AT_A_TIME = threading.Lock()
 """Loading the plugin changes the whole process."""
@@ -81,14 +82,9 @@ class Compiled:
 
 
 @contextmanager
-def _on(card: Card) -> Iterator[jax.NamedSharding]:
+def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
     """Trace for a card, whatever devices there are."""
-    plugins = [
-        f"jax_plugins.xla_cuda{v}"
-        for v in (13, 12)
-        if importlib.util.find_spec(f"jax_cuda{v}_plugin")
-    ]
-    if not plugins:
+    if (cuda := machine.cuda_plugin()) is None:
         raise NoCompilerError(_MISSING)
     jax.devices()  # The devices that are there start first, and so stay the only ones.
     describe = partial(
@@ -101,20 +97,22 @@ def _on(card: Card) -> Iterator[jax.NamedSharding]:
         try:
             topology = describe()
         except NotImplementedError:
-            compat.register_compiler(plugins[0])
+            compat.register_compiler(f"jax_plugins.xla_cuda{cuda}")
             topology = describe()
     mesh = topologies.make_mesh(topology, (1,), ("card",))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         yield jax.NamedSharding(mesh, jax.P())
 
 
-def compile_for(card: Card, function: Callable[..., Any], *args: Any) -> Compiled:
+def compile_for(
+    card: Card, function: Callable[..., Any], *args: Any, donate: Collection[int] = ()
+) -> Compiled:
     """Compile `function` for arguments of the shapes of `args`.
 
     Nothing is autotuned without a device, so a real card may give matrix products other kernels.
     """
     types = jax.eval_shape(lambda *a: a, *args)
-    with _on(card) as sharding:
+    with tracing_for(card) as sharding:
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(
                 a.shape, a.dtype, sharding=sharding, weak_type=a.weak_type
@@ -122,16 +120,16 @@ def compile_for(card: Card, function: Callable[..., Any], *args: Any) -> Compile
             types,
         )
         start = time.perf_counter()
-        jit = partial(jax.jit, function, out_shardings=sharding, keep_unused=True)
         try:
-            traced = jit().trace(*shapes)
+            traced, _ = program.trace(
+                function, shapes, donate, out_shardings=sharding, keep_unused=True
+            )
         except (ValueError, RuntimeError) as error:
             if "mesh" not in str(error).lower():
                 raise
             raise NotImplementedError(refusals.NAMES_A_MESH) from error
         jaxpr = compat.opened(traced.jaxpr)[0]
-        if donated := compat.donated(jaxpr):
-            traced = jit(donate_argnums=donated).trace(*shapes)
+        idleness.require_a_result(traced.jaxpr)
         eqns = list(compat.equations(compat.pruned(jaxpr).eqns))
         refusals.require_no_callback(eqns)
         refusals.require_no_mesh(eqns, sharding.mesh.abstract_mesh)
@@ -146,6 +144,7 @@ def compile_for(card: Card, function: Callable[..., Any], *args: Any) -> Compile
         compiling = time.perf_counter()
         executable: Any = lowered.compile()
         times = middle - start, time.perf_counter() - compiling
+    idleness.require_work_at_run_time(traced.jaxpr, executable.as_text())
     kernels = [_kernel(call, listing) for call, listing in zip(calls, listings, strict=True)]
     memory = executable.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

@@ -24,6 +24,6 @@ def explain(
         raise TypeError(f"explain takes a function and then its arguments, not {function!r}")
     require_trips(trips)
     arguments, target = Arguments(args), card_named(card)
-    built = compile_for(target, arguments.flat(function), *arguments.data)
+    built = compile_for(target, arguments.flat(function), *arguments.data, donate=arguments.refs)
     found = Explanation(target, **vars(built), known_constants=constants.for_card(target))
     return found.with_trips(trips)

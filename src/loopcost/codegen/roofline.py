@@ -19,7 +19,10 @@ def kernel_seconds(
     """What memory and arithmetic each need. `flops` are by a product's element type."""
     cycles_per_s = 1e9 * card.multiprocessors * card.clock_ghz
     plain, tensor = 2 * cycles_per_s * card.float_results_per_cycle, constants.tensor_flops_per_s
-    rates = {"f64": 2 * cycles_per_s * card.double_results_per_cycle, "f16": tensor}
+    double = 2 * cycles_per_s * card.double_results_per_cycle
+    # The tensor cores of the data-centre parts take float64 products, at twice the plain rate.
+    rates = {"f64": 2 * double if card.is_for_data_centres else double, "other f64": double}
+    rates |= {"f16": tensor}
     rates |= dict.fromkeys(["s8", "u8"], 2 * tensor)
     if card.capability >= (8, 0):
         rates |= {"bf16": tensor, "f32": tensor / 2}

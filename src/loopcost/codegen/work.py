@@ -26,7 +26,7 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}
 class Work:
     bytes_moved: int
     flops: Counter[str] = field(default_factory=Counter)
-    """By the element type of a product that tensor cores may do, or else "other" or "f64"."""
+    """By the element type of a product that tensor cores may do, or else "other" or "other f64"."""
     uncounted: set[str] = field(default_factory=set)
     is_a_copy: bool = False
 
@@ -43,7 +43,7 @@ class Work:
                 work.uncounted.add(inner.find(r'custom_call_target="(.*?)"') or inner.opcode)
             else:
                 is_double = inner.shape.startswith(("f64", "c128"))
-                work.flops["f64" if is_double else "other"] += round(
+                work.flops["other f64" if is_double else "other"] += round(
                     share * _other_arithmetic(inner, its_around, module)
                 )
         return work

@@ -1,71 +1,114 @@
 """Whether two programs gave the same answer, as far as rounding allows."""
 
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from loopcost.measure.records import WrongAnswerError
 
 
-def to_host(output: Any) -> list[np.ndarray]:
+def to_host(output: object) -> list[np.ndarray]:
     """The leaves of `output`, off the device, so that a reference takes none of its memory."""
 
-    def plain(leaf: Any) -> np.ndarray:
+    def plain(leaf: jax.Array) -> np.ndarray:
         is_key = jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
         return np.array(jax.random.key_data(leaf) if is_key else leaf)
 
     return [plain(leaf) for leaf in jax.tree.leaves(output)]
 
 
-def tolerance(dtype: Any) -> float:
+def is_float(array: np.ndarray | jax.Array) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def tolerance(dtype: DTypeLike) -> float:
     """Loose enough for sums taken in another order: half the digits of the type, or less."""
     return max(float(jnp.finfo(dtype).eps) ** 0.5, 1e-3)
 
 
-def coarsest_dtype(values: object) -> np.dtype | None:
-    """A 16-bit type among `values`, whose rounding then bounds how well two outputs can agree."""
-    dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(values)]
-    return next((np.dtype(d) for d in (jnp.bfloat16, jnp.float16) if d in dtypes), None)
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
-def require_agreement(
-    actual: list[np.ndarray], expected: list[np.ndarray], dtype: Any = None
-) -> float:
-    """The largest error of any leaf, relative to its norm. `dtype` is the one computed in."""
+def norm(array: np.ndarray) -> float:
+    """Of its finite elements. They are scaled first, since the square of 1e-200 is zero."""
+    sizes = np.abs(_widened(array))
+    sizes = sizes[np.isfinite(sizes)]
+    largest = sizes.max(initial=0)
+    return float(largest * np.linalg.norm(sizes / largest)) if largest else 0.0
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> float:
+    with np.errstate(invalid="ignore"):
+        return norm(_widened(a) - _widened(b))
+
+
+def require_something_to_check(leaves: Sequence[np.ndarray]) -> None:
+    """Any two programs agree on NaN. A loop that meets one may also end at once, and seem fast."""
+    for index, leaf in enumerate(leaves):
+        if leaf.size and is_float(leaf) and np.isnan(leaf).all():
+            raise ValueError(f"output {index} is all NaN, so it can be neither checked nor timed")
+    if leaves and all(leaf.size and not np.isfinite(leaf).any() for leaf in leaves):
+        raise ValueError("every output is infinite or NaN, so none can be checked")
+
+
+def relative_errors(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> list[float]:
+    """Each output's error over its norm. A difference that no rounding can make is an error."""
     if [(a.shape, a.dtype) for a in actual] != [(b.shape, b.dtype) for b in expected]:
         raise WrongAnswerError("the outputs differ in number, shape or dtype")
-    worst = 0.0
+    errors = []
     for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
-        if not jnp.issubdtype(b.dtype, jnp.inexact):
+        if not is_float(b):
             if not np.array_equal(a, b):
                 raise WrongAnswerError(f"output {index} differs")
+            errors.append(0.0)
             continue
-        allowed = tolerance(dtype or b.dtype)
-        a, b = (x.astype(np.complex128 if np.iscomplexobj(x) else np.float64) for x in (a, b))
+        a, b = _widened(a), _widened(b)
         finite = np.isfinite(b)
         if not np.array_equal(a[~finite], b[~finite], True) or not np.isfinite(a[finite]).all():
             raise WrongAnswerError(f"output {index} differs in where it is not finite")
-        a, b = a[finite], b[finite]
-        # A leaf that is zero but for rounding has no size of its own to be measured against.
-        error = float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-6))
-        if error > allowed:
-            raise WrongAnswerError(f"output {index} is off by {error:.2g} of its norm")
-        worst = max(worst, error)
-    return worst
+        apart, size = distance(a, b), norm(b)
+        errors.append(apart and (apart / size if size else math.inf))
+    return errors
+
+
+def off_by(index: int, error: float) -> WrongAnswerError:
+    how = f"is off by {error:.2g} of its norm" if error < math.inf else "should be zero"
+    return WrongAnswerError(f"output {index} {how}")
+
+
+def require_agreement(
+    actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], dtype: DTypeLike | None = None
+) -> float:
+    """The largest error of any output, relative to its norm. `dtype` is the one computed in."""
+    errors = relative_errors(actual, expected)
+    for index, error in enumerate(errors):
+        if error and error > tolerance(dtype or expected[index].dtype):
+            raise off_by(index, error)
+    return max(errors, default=0.0)
+
+
+def facts_of(leaves: Sequence[np.ndarray], error: float) -> dict[str, float]:
+    is_finite = all(np.isfinite(leaf).all() for leaf in leaves)
+    return {"error": error} | ({} if is_finite else {"finite": False})
 
 
 class AgreesWithFirst:
     """A check that takes the first output that it is shown as the reference."""
 
-    def __init__(self, dtype: Any = None, view: Any = lambda output: output) -> None:
+    def __init__(
+        self, dtype: DTypeLike | None = None, view: Callable[..., object] = lambda output: output
+    ) -> None:
         self.dtype, self.view = dtype, view
         self.reference: list[np.ndarray] | None = None
 
-    def __call__(self, output: Any) -> dict[str, float]:
+    def __call__(self, output: object) -> dict[str, float]:
         leaves = to_host(self.view(output))
-        error = require_agreement(leaves, self.reference or leaves, self.dtype)
-        self.reference = self.reference or leaves
-        finite = all(np.isfinite(leaf).all() for leaf in leaves)
-        return {"error": error} | ({} if finite else {"finite": False})
+        if self.reference is None:
+            require_something_to_check(leaves)
+            self.reference = leaves
+        return facts_of(leaves, require_agreement(leaves, self.reference, self.dtype))

@@ -1,49 +1,121 @@
-"""A function of any pytrees and modules, as a function of arrays alone."""
+"""A function of any pytrees, modules and refs, as a function of arrays alone."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 
+class Outcome(NamedTuple):
+    """All that a call does."""
+
+    returned: list[jax.Array]
+    updated: dict[str, jax.Array]
+    """What it wrote into its arguments, as Flax NNX does, by the path of the leaf."""
+
+
 def is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return isinstance(leaf, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref))
+
+
+def _is_data(leaf: object) -> bool:
+    return is_array(leaf) or isinstance(leaf, float | complex)
 
 
 def _is_object(node: object) -> bool:
     return not isinstance(node, tuple | list | dict)
 
 
-class Arguments:
-    """Arrays are traced, and so are floats, unless they are a module's settings."""
+def _has_identity(node: object) -> bool:
+    """Whether two paths to it are one thing, as tied NNX layers are, and not two equal values."""
+    if isinstance(node, jax.Ref):
+        return True
+    is_frozen = dataclasses.is_dataclass(node) and vars(type(node)).get("__dataclass_params__")
+    return _is_object(node) and not is_array(node) and not (is_frozen and is_frozen.frozen)
 
+
+def _rebuilt(args: tuple[object, ...], replace: Callable[[object, bool], object]) -> object:
+    """A copy in which each leaf is `replace(leaf, whether it is in an object)`, and ties hold."""
+    copies: dict[int, tuple[object, object]] = {}  # Each original is held, so its id stays its own.
+
+    def copy(node: object, in_object: bool) -> object:
+        if id(node) in copies:
+            return copies[id(node)][1]
+        children, structure = jax.tree.flatten(node, lambda child: child is not node)
+        if jax.tree_util.treedef_is_leaf(structure) and children:
+            new, can_be_tied = replace(node, in_object), isinstance(node, jax.Ref)
+        else:
+            in_object = in_object or _is_object(node)
+            new = jax.tree.unflatten(structure, [copy(child, in_object) for child in children])
+            can_be_tied = _has_identity(node)
+        if can_be_tied:
+            copies[id(node)] = node, new
+        return new
+
+    return copy(args, False)
+
+
+def _is_traced(leaf: object, in_object: bool) -> bool:
+    """Arrays are, and so are floats, unless they are a module's settings."""
+    return is_array(leaf) or (_is_data(leaf) and not in_object)
+
+
+def _by_path(tree: object) -> dict[str, object]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+class Arguments:
     def __init__(self, args: tuple[object, ...]) -> None:
-        self.leaves, self.structure = jax.tree.flatten(args)
-        self.traced = [
-            is_array(leaf) or (leaf is node and isinstance(leaf, float | complex))
-            for node in jax.tree.leaves(args, _is_object)
-            for leaf in jax.tree.leaves(node)
-        ]
-        self.data = tuple(x for x, traced in zip(self.leaves, self.traced, strict=True) if traced)
+        self.args = args
+        traced: list[object] = []
+
+        def note(leaf: object, in_object: bool) -> object:
+            if _is_traced(leaf, in_object):
+                traced.append(leaf)
+            return leaf
+
+        _rebuilt(args, note)
+        self.refs = tuple(i for i, leaf in enumerate(traced) if isinstance(leaf, jax.Ref))
+        """Their places in `data`. Donating them lets a call write in place, as it does to a ref."""
+        self.data = tuple(leaf[...] if isinstance(leaf, jax.Ref) else leaf for leaf in traced)
 
     def on_device(self) -> tuple[jax.Array, ...]:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self.data):
             raise ValueError("timing needs arrays; a ShapeDtypeStruct can only be compiled for")
         return tuple(x if isinstance(x, jax.Array) else jax.device_put(x) for x in self.data)
 
-    def flat(self, function: Callable[..., object]) -> Callable[..., list[Any]]:
-        """A function of `data`. What it updates in place, as Flax NNX does, is an output too."""
+    def given(self, path: str) -> object:
+        """The leaf that an `Outcome` names, as it was before the call. None if it is new."""
+        leaf = _by_path(self.args).get(path)
+        return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
-        def call(*data: jax.Array) -> list[Any]:
-            given = iter(data)
-            leaves = [
-                next(given) if t else x for x, t in zip(self.leaves, self.traced, strict=True)
-            ]
-            args = jax.tree.unflatten(self.structure, leaves)
-            returned = jax.tree.leaves(function(*args))
-            untouched = set(map(id, leaves))
-            updated = [leaf for leaf in jax.tree.leaves(args) if id(leaf) not in untouched]
-            return [x for x in returned + updated if is_array(x) or isinstance(x, float | complex)]
+    def holding(self, data: Sequence[jax.Array]) -> tuple[object, ...]:
+        """A copy of the arguments, with `data` in it."""
+        given: Iterator[jax.Array] = iter(data)
+
+        def filled(leaf: object, in_object: bool) -> object:
+            if isinstance(leaf, jax.Ref):
+                return jax.new_ref(next(given))
+            return next(given) if _is_traced(leaf, in_object) else leaf
+
+        return _rebuilt(self.args, filled)  # type: ignore[return-value]
+
+    def flat(self, function: Callable[..., object]) -> Callable[..., Outcome]:
+        """A function of `data`, which touches none of the caller's objects."""
+
+        def call(*data: jax.Array) -> Outcome:
+            args = self.holding(data)
+            before = _by_path(args)
+            returned = [leaf for leaf in jax.tree.leaves(function(*args)) if _is_data(leaf)]
+            updated: dict[str, jax.Array] = {}
+            seen: set[int] = set()
+            for path, leaf in _by_path(args).items():
+                may_have_changed = isinstance(leaf, jax.Ref) or leaf is not before.get(path)
+                if may_have_changed and _is_data(leaf) and id(leaf) not in seen:
+                    updated[path] = jax.freeze(leaf) if isinstance(leaf, jax.Ref) else leaf  # type: ignore[assignment]
+                    seen.add(id(leaf))
+            return Outcome(returned, updated)
 
         return call

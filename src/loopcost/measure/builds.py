@@ -1,48 +1,95 @@
 """Compiling several programs at once, in threads. XLA lets go of Python's lock while it works."""
 
+import hashlib
+import re
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from functools import cache
+from typing import TypeVar
+
+import jax
 
 from loopcost.measure import machine
-from loopcost.measure.timing import Program, lower
+from loopcost.measure.program import Lowered, Program
 
-Key = tuple[str, str]
-"""A point, and the label of one of its variants."""
+T = TypeVar("T")
 
 HOST_BYTES_A_BUILD = 3 << 30
 """An allowance for the largest build, which is the transformer's training step."""
+PROGRAMS_KEPT = 64
+"""More than the points that are built together hold, and few enough to take little memory."""
+_PRODUCT = re.compile(r"stablehlo\.(?:dot_general|convolution)\b.* : (.*)")
+"""The types of a product's operands and result."""
 
 
 def builders() -> int:
     """How many builds the host has the cores and the memory for."""
-    free = machine.host_free_bytes()
-    by_memory = machine.cores() if free is None else free // HOST_BYTES_A_BUILD
-    return max(min(machine.cores(), by_memory), 1)
+    return max(min(machine.cores(), machine.host_free_bytes() // HOST_BYTES_A_BUILD), 1)
 
 
 class Builds:
-    """Programs by key. None holds on to its arguments, so they take none of a device's memory."""
+    """No program here holds on to its arguments, so they take none of a device's memory."""
 
-    def __init__(self) -> None:
-        self.width = builders()
-        self.pool = ThreadPoolExecutor(self.width)
-        self.started: dict[Key, Future[Program]] = {}
+    def __init__(self, width: int, autotunes: bool) -> None:
+        self.width, self.autotunes = width, autotunes
+        self._pool = ThreadPoolExecutor(width)
+        self._lock = threading.Lock()
+        self._running: list[Future] = []
+        self._programs: dict[bytes, Future[Program]] = {}
+        self._first_to_tune: dict[str, Future[Program]] = {}
 
-    def start(self, key: Key, function: Callable[..., object], args: tuple[object, ...]) -> None:
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        self._running.append(future := self._pool.submit(work))
+        return future
+
+    def start(self, lower: Callable[[], Lowered]) -> Future[Program]:
         """Trace here, since threads would only take turns at it, and compile in the pool."""
-        if key in self.started:
-            return
         try:
-            self.started[key] = self.pool.submit(lower(function, args).compile)
+            lowered = lower()
         except Exception as error:
-            self.started[key] = Future()
-            self.started[key].set_exception(error)
+            failed: Future[Program] = Future()
+            failed.set_exception(error)
+            return failed
+        return self.submit(self._claim(lowered))
 
-    def finish(self, on_progress: Callable[[], None]) -> None:
+    def compile(self, lowered: Lowered) -> Program:
+        """In this thread, and only if the same program has not been compiled already."""
+        return self._claim(lowered)()
+
+    def _claim(self, lowered: Lowered) -> Callable[[], Program]:
+        """Take a place in line. What is returned waits only for those that claimed before it."""
+        text = lowered.module.as_text()
+        # Two jaxprs can be lowered to one module, and a program must name its own.
+        key = hashlib.sha256((text + lowered.digest).encode()).digest()
+        with self._lock:
+            if key in self._programs:
+                return self._programs[key].result
+            program = self._programs[key] = Future()
+            if len(self._programs) > PROGRAMS_KEPT:
+                del self._programs[next(iter(self._programs))]
+            # XLA stores a product's best kernel only once it has tuned it. Eleven transformers
+            # built at once would each tune the same products, and might choose different kernels.
+            products = _PRODUCT.findall(text) if self.autotunes else []
+            tuners = {self._first_to_tune.setdefault(p, program) for p in products} - {program}
+
+        def compile_in_turn() -> Program:
+            wait(tuners)
+            try:
+                program.set_result(lowered.compile())
+            except Exception as error:
+                program.set_exception(error)
+            return program.result()
+
+        return compile_in_turn
+
+    def finish(self, on_progress: Callable[[], None] = lambda: None) -> None:
         """Return once nothing is building."""
-        for _ in as_completed([build for build in self.started.values() if not build.done()]):
+        for _ in as_completed(self._running):
             on_progress()
+        self._running = []
 
-    def take(self, key: Key) -> Program:
-        """The program, or the error that building it raised."""
-        return self.started.pop(key).result()
+
+@cache
+def of_this_process() -> Builds:
+    return Builds(builders(), autotunes=jax.default_backend() == "gpu")

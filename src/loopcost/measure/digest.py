@@ -41,6 +41,8 @@ class _Describer:
             if id(value) not in self.seen:
                 self.seen[id(value)] = value, _short(self._program(value).encode())
             return self.seen[id(value)][1]
+        if isinstance(value, jax.Ref):
+            return str(jax.typeof(value))
         if isinstance(value, jax.Array | np.ndarray):
             (array,) = to_host(value)
             return f"{value.dtype}{value.shape}:{_short(array.tobytes())}"

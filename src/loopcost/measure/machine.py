@@ -2,34 +2,97 @@
 
 import os
 import platform
+import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
+import psutil
+
+from loopcost.measure.privacy import without_paths
 
 PACKAGES = ("jax", "jaxlib", "equinox", "optax", "numpy", "nvidia-cuda-nvcc")
+JAX_SHARE = 0.75
+"""Of a card's memory, what JAX's allocator takes by default."""
+AUTOTUNE_FLAG = "--xla_gpu_per_fusion_autotune_cache_dir"
+_CHANGES_NO_PROGRAM = re.compile(
+    r"platform|visible_devices|num_cpu_devices|cache|log|dump|traceback|explain|warn|color|pprint"
+)
+"""In the name of one of JAX's options."""
 
 
-def describe() -> dict[str, Any]:
+class Machine(TypedDict):
+    platform: str
+    device: str
+    devices: int
+    device_bytes: int | None
+    driver: str | None
+    capability: str | None
+    cores: int
+    system: str
+    python: str
+    versions: dict[str, str | None]
+    xla_flags: str
+    environment: NotRequired[list[str]]
+
+
+def describe() -> Machine:
     """Everything that must be the same for two timings to belong to one run. Starts the device."""
     device = jax.devices()[0]
-    on_cpu = device.platform == "cpu"
-    driver = _nvidia("driver_version")
+    on_gpu = device.platform == "gpu"
+    flags = re.sub(rf'{AUTOTUNE_FLAG}=(".*?"|\S*)', "", os.environ.get("XLA_FLAGS", ""))
     return {
         "platform": device.platform,
-        "device": _processor() if on_cpu else device.device_kind,
+        "device": _processor() if device.platform == "cpu" else device.device_kind,
         "devices": jax.device_count(),
-        "device_bytes": (device.memory_stats() or {}).get("bytes_limit"),
-        "driver": driver if device.platform == "gpu" else None,
+        "device_bytes": _device_bytes(device),
+        "driver": _nvidia("driver_version") if on_gpu else None,
         "capability": getattr(device, "compute_capability", None),
         "cores": cores(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "versions": {name: _version(name) for name in PACKAGES},
-        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        "xla_flags": without_paths(" ".join(flags.split())),
+        "environment": environment(),
     }
+
+
+def is_setting(variable: str) -> bool:
+    """Whether an environment variable can change a program, or what a call of it costs."""
+    if variable.startswith("JAX_"):
+        return variable.lower() in jax.config.values and not _CHANGES_NO_PROGRAM.search(
+            variable.lower()
+        )
+    return variable.startswith("EQX_") or variable == "XLA_PYTHON_CLIENT_ALLOCATOR"
+
+
+def environment() -> list[str]:
+    """Those variables, as NAME=VALUE. JAX's are as it read them, so that "1" and "true" are one."""
+    found = {
+        name: jax.config.values.get(name.lower(), text)
+        for name, text in os.environ.items()
+        if is_setting(name) and name != "JAX_ENABLE_X64"
+    }
+    if jax.config.jax_enable_x64:  # A reader's own file may have turned it on.
+        found["JAX_ENABLE_X64"] = True
+    return sorted(
+        without_paths(f"{name}={getattr(value, 'value', value)}") for name, value in found.items()
+    )
+
+
+def _device_bytes(device: jax.Device) -> int | None:
+    """What JAX may allocate on an accelerator. The `platform` allocator keeps no statistics."""
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    total = _card_bytes("memory.total") if device.platform == "gpu" else None
+    return total and int(JAX_SHARE * total)
+
+
+def _card_bytes(field: str) -> int | None:
+    mib = _nvidia(field) or ""
+    return int(mib) << 20 if mib.isdigit() else None
 
 
 def cores() -> int:
@@ -45,19 +108,31 @@ def conditions() -> dict[str, str | int]:
     return {name: int(text) if text.isdigit() else text for name, text in found if text}
 
 
+def card_is_busy() -> bool:
+    percent = _nvidia("utilization.gpu") or ""
+    return percent.isdigit() and int(percent) > 0
+
+
 def unused_card() -> str | None:
     """The NVIDIA card that the driver sees, if JAX has fallen back to the CPU."""
     return _nvidia("name") if jax.default_backend() == "cpu" else None
 
 
-def require_capability(least: float, what: str) -> None:
-    """On a GPU, that it is new enough. Elsewhere kernels are interpreted, so any device will do."""
-    device = jax.devices()[0]
-    if device.platform == "gpu" and float(device.compute_capability) < least:
-        raise NotImplementedError(
-            f"{what} needs compute capability {least}, and the {device.device_kind} has "
-            f"{device.compute_capability}"
+def cuda_plugin() -> int | None:
+    """The CUDA version of JAX's plugin, which must be the only one and of JAX's own version."""
+    found = {cuda: v for cuda in (12, 13) if (v := _version(f"jax-cuda{cuda}-plugin"))}
+    if len(found) > 1:
+        raise ValueError(
+            "JAX's plugins for CUDA 12 and 13 are both installed, and which one loads varies; "
+            "uninstall one, such as jax-cuda13-plugin and jax-cuda13-pjrt"
         )
+    for cuda, version in found.items():
+        if version != (wanted := _version("jaxlib")):
+            raise ValueError(
+                f"jaxlib {wanted} is installed with the plugin of {version}; run "
+                f"pip install jax-cuda{cuda}-plugin=={wanted}"
+            )
+    return next(iter(found), None)
 
 
 def _nvidia(fields: str) -> str | None:
@@ -80,17 +155,17 @@ def free_bytes(args: object = ()) -> int | None:
     """What the device that holds `args` has free, or None where the system does not say."""
     arrays = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
     devices = (device for array in arrays for device in array.sharding.addressable_devices)
-    stats = next(devices, jax.devices()[0]).memory_stats() or {}
+    device = next(devices, jax.devices()[0])
+    stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
         return int(stats["bytes_limit"] - stats["bytes_in_use"])
-    return host_free_bytes()
+    return _card_bytes("memory.free") if device.platform == "gpu" else host_free_bytes()
 
 
-def host_free_bytes() -> int | None:
-    available = _field("/proc/meminfo", "MemAvailable")
-    limits = [int(available.split()[0]) * 1024] if available else []
-    container = _read("/sys/fs/cgroup/memory.max").strip()
-    return min(limits + ([int(container)] if container.isdigit() else []), default=None)
+def host_free_bytes() -> int:
+    """psutil reports the whole host, even in a container that may use only part of it."""
+    available, container = psutil.virtual_memory().available, _read("/sys/fs/cgroup/memory.max")
+    return min(available, int(container)) if container.strip().isdigit() else available
 
 
 def require_room(needed: int, what: str, args: object = ()) -> None:
@@ -100,16 +175,12 @@ def require_room(needed: int, what: str, args: object = ()) -> None:
 
 
 def _processor() -> str:
-    return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+    named = re.search(r"^model name\s*: (.*)", _read("/proc/cpuinfo"), re.MULTILINE)
+    return named[1].strip() if named else platform.processor() or platform.machine()
 
 
 def _read(path: str) -> str:
     return Path(path).read_text() if Path(path).exists() else ""
-
-
-def _field(path: str, name: str) -> str | None:
-    lines = (line for line in _read(path).splitlines() if line.startswith(name))
-    return next((line.partition(":")[2].strip() for line in lines), None)
 
 
 def _version(package: str) -> str | None:

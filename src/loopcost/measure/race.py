@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from loopcost.measure.agreement import AgreesWithFirst, coarsest_dtype
 from loopcost.measure.arguments import Arguments
-from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.attempts import Attempts
+from loopcost.measure.bench import Bench
+from loopcost.measure.contest import Contest
 from loopcost.measure.progress import reporter
 from loopcost.measure.records import CONTROL
 from loopcost.measure.timing import Effort
@@ -25,7 +26,7 @@ def race(
 
     Args:
         functions: By name. One that is wrong or fails says so in its row, and is not timed.
-        args: Pytrees and modules, given to every function.
+        args: Pytrees, modules and refs. Each call gets them as they are, and none changes them.
         seconds: About how long to sample each function for.
         progress: Whether to show progress on standard error.
 
@@ -42,13 +43,12 @@ def race(
         raise ValueError(f"the names must differ from one another, and from {CONTROL!r}")
     require_seconds("seconds", seconds)
     arguments, say = Arguments(args), reporter(progress)
-    data = arguments.on_device()
-    check = AgreesWithFirst(coarsest_dtype(data))
+    contest = Contest(arguments)
 
     def announce(label: str | None) -> None:
         if label:
             say(f"building {label}")
 
-    bench = Bench(Effort(seconds, 6, 100), announce=announce, cold_builds=False)
-    entries = {name: Entry(arguments.flat(f), data, check) for name, f in functions.items()}
+    bench = Bench(Effort(seconds, 6, 100), attempts=Attempts(announce))
+    entries = {name: contest.entry(arguments.flat(f)) for name, f in functions.items()}
     return table.of_records(bench.compare(entries))

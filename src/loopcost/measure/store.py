@@ -17,8 +17,8 @@ from loopcost.measure.records import Kind, Record, Status
 FORMAT, VERSION = "loopcost run", 3
 HARNESS = 1
 """The version of how programs are timed and counted. Points from another count as changed."""
-HEADER, POINTS, LOCK, LOG = "run.json", "points.jsonl", "lock", "worker.log"
-VERDICTS = "verdicts.json"
+HEADER, POINTS, VERDICTS = "run.json", "points.jsonl", "verdicts.json"
+LOCK, LOG = "loopcost.lock", "loopcost.log"
 _AMOUNTS = (
     "trace_s",
     "compile_s",
@@ -67,6 +67,10 @@ class StoredPoint:
     def identity(self) -> Identity:
         return self.experiment, point_key(self.params), self.repeat
 
+    @property
+    def worked(self) -> set[str]:
+        return {record.variant for record in self.records if record.status == "ok"}
+
     def __str__(self) -> str:
         return name_of(self.identity)
 
@@ -102,10 +106,10 @@ def read_points(folder: Path) -> list[StoredPoint]:
     content = path.read_bytes() if path.exists() else b""
     points: dict[Identity, StoredPoint] = {}
     for number, line in enumerate(content[: intact_length(content)].splitlines(), 1):
-        if not line.removeprefix(b"\xef\xbb\xbf").strip():
-            continue
         try:
-            fields = json.loads(line)
+            if not (text := line.decode("utf-8-sig").strip()):
+                continue
+            fields = json.loads(text)
             point = _parse(version1.upgrade(fields) if version == 1 else fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise StoreError(f"{path}, line {number}, is not a point: {error}") from None

@@ -1,4 +1,4 @@
-"""Records as one tidy table, with a row for each variant. docs/results.md lists the columns."""
+"""A comparison's records as a table, with a row for each variant and its ratio to the first."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,19 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from loopcost.measure import store
 from loopcost.measure.records import CONTROL, Record
 from loopcost.measure.statistics import Ratio, paired_ratio
 
 Samples = Mapping[int, Sequence[float]]
 """Seconds for a call in each round, by the number of the process that took them."""
 
-FIRST = ["variant", "status", "seconds", "ratio", "low", "high", "temp_bytes", "compile_s"]
-OF_RECORDS = [*FIRST, "trace_s", "detail", "baseline", "steady", "samples_s"]
-OF_POINTS = ["run", "device", "platform", "jax", "profile", "kind", "experiment", "point", "sweep"]
-OF_POINTS += ["commit", "backend"]
-SIZES = ["T", "n", "loop", "width", "length", "batch", "dtype", "devices"]
-OPTIONS = ["family", "unroll", "block", "slots", "policy", "memory", "hoist", "prevent_cse"]
+FIGURES = ["seconds", "ratio", "low", "high", "temp_bytes", "compile_s"]
+OF_RECORDS = ["variant", "status", *FIGURES, "trace_s", "detail", "baseline", "steady", "samples_s"]
 _COLUMN_OF_FACT = {"memory": "accesses"}
 """A kernel's loads and stores, which are not the option of that name."""
 
@@ -34,7 +29,7 @@ def _median(values: Iterable[float | None]) -> float:
     return float(np.median(known)) if known else math.nan
 
 
-def _rows(repeats: Mapping[int, Sequence[Record]]) -> list[dict[str, Any]]:
+def rows_of(repeats: Mapping[int, Sequence[Record]]) -> list[dict[str, Any]]:
     """One point's rows. A variant that failed in any repeat has that failure, and no time."""
     grouped: dict[str, dict[int, Record]] = {}
     for repeat, records in repeats.items():
@@ -79,37 +74,7 @@ def _rows(repeats: Mapping[int, Sequence[Record]]) -> list[dict[str, Any]]:
 
 def of_records(records: Sequence[Record]) -> pd.DataFrame:
     """The table of one comparison."""
-    return pd.DataFrame(_rows({0: records}), columns=OF_RECORDS).astype({"temp_bytes": "Int64"})
-
-
-def of_point(run: store.Run, repeats: Mapping[int, store.StoredPoint]) -> list[dict[str, Any]]:
-    """The rows of one point, with its repeats pooled."""
-    first = next(iter(repeats.values()))
-    sizes = {name: value for name, value in first.params.items() if not isinstance(value, list)}
-    about = {"run": run.name, "platform": run.platform, "jax": run.jax, "commit": first.commit}
-    about |= {"profile": run.header["profile"], "device": run.header["machine"]["device"]}
-    about |= {"experiment": first.experiment, "point": first.identity[1]}
-    if "card" in sizes:
-        about |= {"device": sizes["card"], "kind": "compiled"}
-    rows = _rows({i: point.records for i, point in repeats.items()})
-    return [first.conditions | sizes | row | about for row in rows]
-
-
-def tidy(rows: Sequence[Mapping[str, object]]) -> pd.DataFrame:
-    known = [*OF_POINTS, *SIZES, *OPTIONS, *OF_RECORDS]
-    columns = dict.fromkeys([*known, *(name for row in rows for name in row)])
-    return pd.DataFrame(rows, columns=list(columns)).astype(dict.fromkeys(FIRST[2:], float))
-
-
-def of_runs(runs: Iterable[store.Run]) -> pd.DataFrame:
-    """The table of some stored runs, each by itself."""
-    rows = []
-    for run in runs:
-        points: dict[tuple[str, str], dict[int, store.StoredPoint]] = {}
-        for point in run.points:
-            points.setdefault(point.identity[:2], {})[point.repeat] = point
-        rows += [row for repeats in points.values() for row in of_point(run, repeats)]
-    return tidy(rows)
+    return pd.DataFrame(rows_of({0: records}), columns=OF_RECORDS).astype({"temp_bytes": "Int64"})
 
 
 def against(table: pd.DataFrame, baseline: str) -> pd.DataFrame:

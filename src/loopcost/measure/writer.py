@@ -4,14 +4,19 @@ import json
 import math
 import os
 import re
-import sys
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
+
+from loopcost.measure import verdicts
+from loopcost.measure.privacy import without_home, without_paths
 from loopcost.measure.store import (
     FORMAT,
     HEADER,
@@ -72,11 +77,11 @@ class Writer:
 
     def set_aside(self) -> Path:
         """Move the run into a new folder within its own, so that another can begin."""
-        kept = self.folder / "earlier" / str(len(list(self.folder.glob("earlier/*"))) + 1)
-        while kept.exists():
-            kept = kept.with_name(str(int(kept.name) + 1))
+        places = (self.folder / "earlier" / str(number) for number in count(1))
+        kept = next(place for place in places if not place.exists())
         kept.mkdir(parents=True)
-        for name in (POINTS, VERDICTS, HEADER):
+        has_verdicts = bool(verdicts.read(self.folder))
+        for name in (POINTS, *[VERDICTS] * has_verdicts, HEADER):
             if (self.folder / name).exists():
                 (self.folder / name).rename(kept / name)
         return kept
@@ -87,11 +92,20 @@ class Writer:
         lines = [_line(point if old.identity == point.identity else old) for old in stored]
         self._replace(POINTS, b"".join(lines))
 
+    def remember(self, entries: Mapping[str, str]) -> None:
+        """Add to the run's verdicts."""
+        kept = verdicts.read(self.folder)
+        if kept is not None and not entries.items() <= kept.items():
+            self._replace(VERDICTS, verdicts.encode({**kept, **entries}))
+
     def _replace(self, name: str, content: bytes) -> None:
-        draft = self.folder / f"{name}.new"
-        with draft.open("wb") as file:
-            _write_through(file, content)
-        draft.replace(self.folder / name)
+        draft = self.folder / f"{name}.{uuid.uuid4().hex}"
+        try:
+            with draft.open("xb") as file:
+                _write_through(file, content)
+            draft.replace(self.folder / name)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def append(self, point: StoredPoint) -> None:
         line = _line(point)
@@ -105,11 +119,12 @@ class Writer:
 
 def _line(point: StoredPoint) -> bytes:
     fields = {name: value for name, value in vars(point).items() if value != {} or name == "params"}
+    records = (replace(record, detail=without_paths(record.detail)) for record in point.records)
     fields["records"] = [
         {name: v for name, v in _compact(asdict(record)).items() if v not in (None, "", [], {})}
-        for record in point.records
+        for record in records
     ]
-    return json.dumps(fields, separators=(",", ":"), default=str).encode() + b"\n"
+    return without_home(json.dumps(fields, separators=(",", ":"), default=str)).encode() + b"\n"
 
 
 def _obstacles(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
@@ -118,11 +133,19 @@ def _obstacles(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str
         return ["an earlier loopcost measured it, and did not record which programs it timed"]
 
     def essentials(header: Mapping[str, Any]) -> dict[str, Any]:
-        branch = re.sub(r"\..*", "", header["machine"].get("driver") or "")
+        machine = {"environment": []} | header["machine"]
+        machine["driver"] = re.sub(r"\..*", "", machine.get("driver") or "")
+        machine["xla_flags"] = without_paths(machine.get("xla_flags", ""))
         kept = {name: header[name] for name in ("profile", "seed", "experiments")}
-        return kept | {"machine": header["machine"] | {"driver": branch}}
+        return kept | {"machine": machine}
 
-    return differences(essentials(stored), essentials(wanted))
+    before, now = essentials(stored), essentials(wanted)
+    # A parameter that is newer than the run was not set in it.
+    before["experiments"] = {
+        name: dict.fromkeys(now["experiments"].get(name, ())) | chosen
+        for name, chosen in before["experiments"].items()
+    }
+    return differences(before, now)
 
 
 def _write_through(file: IO[bytes], content: bytes) -> None:
@@ -149,26 +172,11 @@ def writing(folder: Path) -> Iterator[Writer]:
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / POINTS).exists() or (folder / HEADER).exists():
             read_header(folder)
-        with (folder / LOCK).open("w") as lock:
-            if not _try_lock(lock):
-                raise StoreError(f"another run is writing to {folder}")
+        with filelock.FileLock(folder / LOCK, blocking=False):
             yield Writer(folder)
+    except filelock.Timeout:
+        raise StoreError(f"another run is writing to {folder}") from None
     except OSError as error:
         raise StoreError(
             f"cannot write to {folder}: {error.strerror or error}. Finished points are kept."
         ) from error
-
-
-def _try_lock(file: IO[str]) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True

@@ -6,6 +6,7 @@ While it stays the same, so do the programs. When it changes they may have, and 
 import ast
 import hashlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from loopcost.study import user_file
@@ -41,9 +42,17 @@ def _closure(start: Path, root: Path, folders: list[Path]) -> list[Path]:
     return sorted(found)
 
 
-def of_experiment(name: str, kernel: str | None = None) -> str:
-    own = PACKAGE / "study" / "experiments" / f"{name}.py"
-    files = _closure(own, PACKAGE.parent, [PACKAGE / folder for folder in TRACED])
+@cache
+def _files(name: str) -> list[Path]:
+    own = (file for file in (PACKAGE / "study" / "experiments").glob("*.py") if file.stem == name)
+    folders = [PACKAGE / folder for folder in TRACED]
+    return [file for start in own for file in _closure(start, PACKAGE.parent, folders)]
+
+
+def of_experiment(name: str, kernel: str | None = None) -> str | None:
+    """None if there is no such experiment."""
+    if not (files := list(_files(name))):
+        return None
     if kernel and name == "own_kernel":
         path, _ = user_file.locate(kernel)
         root = user_file.import_root(path)

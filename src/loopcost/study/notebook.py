@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loopcost.study.parameters import DEVICES, Parameters, one_of
+from loopcost.study.parameters import DEVICES, PLATFORMS, Parameters, one_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,16 +28,18 @@ def refuse_unknown_parameters(valid: Collection[str]) -> None:
 def use_device(device: str) -> None:
     """Choose JAX's platform before it is imported."""
     if (choice := DEVICES[one_of("device", device, DEVICES)]) != "auto":
-        os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda"}[choice]
+        os.environ["JAX_PLATFORMS"] = PLATFORMS[choice]
 
 
 def require_device(device: str) -> None:
     import jax
 
     try:
-        jax.devices()
+        platform = jax.default_backend()
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"device={device!r} was asked for, but JAX found none") from error
+    if DEVICES[one_of("device", device, DEVICES)] not in ("auto", platform):
+        raise ValueError(f"device={device!r} was asked for, but JAX found none")
 
 
 def folder(name: str, value: object) -> Path:
@@ -72,7 +74,7 @@ def prepare(experiments: Sequence[str], *, runs: object, **parameters: object) -
     import jax
 
     from loopcost.measure import store
-    from loopcost.study import runner
+    from loopcost.study.running import runner
 
     refuse_unknown_parameters([*parameters, "runs"])
     jax.config.update("jax_platforms", "cpu")  # A GPU belongs to the measuring process alone.
@@ -91,7 +93,8 @@ def prepare(experiments: Sequence[str], *, runs: object, **parameters: object) -
 
 def results(experiments: Sequence[str], **parameters: object) -> "pd.DataFrame":
     """The results to show, added up. From here on, a cell that lacks its results says so."""
-    from loopcost.study import evidence, missing
+    from loopcost.study.analysis import evidence
+    from loopcost.study.display import missing
 
     found = evidence.load(*prepare(experiments, **parameters))
     missing.tell_in_every_cell()

@@ -12,9 +12,8 @@ DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
 DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "float32": "float32"}
 DTYPES |= {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"}
 DTYPES |= {"fp32": "float32", "f32": "float32"}
-LIMITS = {"sizes": 1 << 24, "unrolls": 1 << 16, "devices": 1 << 12, "batch": 1 << 16}
-LIMITS |= {"width": 1 << 14, "length": 1 << 16, "columns": 1 << 12}
-LIMITS |= {"block_rows": 1 << 12, "step_rows": 1 << 20}
+PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
+"""For JAX_PLATFORMS. Callbacks, such as `jax.debug.print`, need the CPU's back end too."""
 LISTS, LONGEST_LIST = ("sizes", "unrolls"), 64
 
 
@@ -25,38 +24,46 @@ def one_of(name: str, value: object, valid: Iterable[str]) -> str:
     return word
 
 
+def _could_be_one_number(name: str, word: str) -> bool:
+    """ "262,144" could. "128,256" is two sizes, for no one asks for 128256."""
+    if not re.fullmatch(r"\d{1,3}(,\d{3})+", word):
+        return False
+    parts = word.split(",")
+    are_usual_sizes = all(int(part).bit_count() == 1 for part in parts)
+    # 8,512 and 16,128 are as likely to be one size as two.
+    return not (are_usual_sizes and (name == "unrolls" or len(parts[0]) == 3))
+
+
 def _words(name: str, text: str) -> list[str]:
     """The numbers in text such as "[256, 1024]" or "256 1024", as `papermill -p` gives it."""
     inside = text.strip().strip("[]()").strip()
     one_list = inside != text.strip() and " " not in inside
     for word in re.findall(r"\d+(?:,\d+)+", inside):
-        joined = word.replace(",", "")
-        grouped = re.fullmatch(r"\d{1,2}(,\d{3})+", word) and name != "unrolls"
-        if ",0" in word or (grouped and not one_list):
+        if ",0" in word or (_could_be_one_number(name, word) and not one_list):
             raise ValueError(
-                f"{name}={text!r} is ambiguous: write {joined} for one number, or put a space "
-                "after each comma for several"
+                f"{name}={text!r} is ambiguous: write {word.replace(',', '')} for one number, or "
+                "put a space after each comma for several"
             )
     return re.findall(r"[^\s,;]+", inside)
 
 
-def whole_numbers(name: str, value: object) -> tuple[int, ...]:
+def whole_numbers(name: str, value: object, largest: int) -> tuple[int, ...]:
     """From a list, one number, or text."""
     items = _words(name, value) if isinstance(value, str) else value
     words = [str(item) for item in (items if isinstance(items, list | tuple) else [items])]
     numbers = tuple(int(word) for word in words if re.fullmatch(r"\d[\d_]{0,30}", word))
     if not numbers or len(numbers) < len(words) or min(numbers) < 1:
         raise ValueError(f"{name} must be whole numbers of at least 1, not {value!r}")
-    if max(numbers) > LIMITS[name]:
-        raise ValueError(f"{name} may be at most {LIMITS[name]:,}, not {max(numbers):,}")
+    if max(numbers) > largest:
+        raise ValueError(f"{name} may be at most {largest:,}, not {max(numbers):,}")
     if len(numbers) > (most := LONGEST_LIST if name in LISTS else 1):
         raise ValueError(f"{name} takes at most {most} of them, not {len(numbers)} numbers")
     return tuple(dict.fromkeys(numbers))
 
 
-def _help(text: str, default: object = None) -> Any:
-    """A field, with what the command says of its flag."""
-    return field(default=default, metadata={"help": text})
+def _help(text: str, default: object = None, largest: int | None = None) -> Any:
+    """A field, with what the command says of its flag. One with `largest` takes whole numbers."""
+    return field(default=default, metadata={"help": text, "largest": largest})
 
 
 @dataclass(frozen=True)
@@ -65,16 +72,19 @@ class Parameters:
 
     profile: str = _help("smoke (3 minutes), quick (about 10) or full.", "quick")
     device: str = _help("auto, cpu or gpu. With gpu, having none is an error.", "auto")
-    sizes: tuple[int, ...] | None = _help('T for a kernel, and n for a scan, like "256 1024".')
-    unrolls: tuple[int, ...] | None = _help('Unroll factors, like "2 4".')
+    sizes: tuple[int, ...] | None = _help(
+        'T for a kernel, and n for a scan, like "256 1024".', largest=1 << 24
+    )
+    unrolls: tuple[int, ...] | None = _help('Unroll factors, like "2 4".', largest=1 << 16)
     dtype: str | None = _help("float16, bfloat16 or float32.")
-    devices: int = _help("How many devices share the transformer's batch.", 1)
-    width: int | None = _help("The transformer's width.")
-    length: int | None = _help("The transformer's sequence length.")
-    batch: int | None = _help("The batch, of the transformer and of the tile kernel.")
-    columns: int | None = _help("The columns of the tile kernel's input.")
-    block_rows: int | None = _help("The rows of a tile.")
-    step_rows: int | None = _help("The tile kernel takes a step for this many rows.")
+    devices: int = _help("How many devices share the transformer's batch.", 1, largest=1 << 12)
+    layers: int | None = _help("The layers in each of the transformer's steps.", largest=64)
+    width: int | None = _help("The transformer's width.", largest=1 << 14)
+    length: int | None = _help("The transformer's sequence length.", largest=1 << 16)
+    batch: int | None = _help("The batch, of the transformer and of the kernel.", largest=1 << 16)
+    columns: int | None = _help("The columns of the tile kernel's input.", largest=1 << 12)
+    block_rows: int | None = _help("The rows of a tile.", largest=1 << 12)
+    step_rows: int | None = _help("The kernel takes a step for this many rows.", largest=1 << 20)
     kernel: str | None = _help("FILE.py:NAME of a function that builds your Pallas kernel.")
 
     def __post_init__(self) -> None:
@@ -86,9 +96,9 @@ class Parameters:
             clean["dtype"] = DTYPES[one_of("dtype", self.dtype, DTYPES)]
         if self.kernel is not None:
             clean["kernel"] = "{}:{}".format(*user_file.locate(self.kernel))
-        for name in LIMITS:
-            if (value := getattr(self, name)) is not None:
-                numbers = whole_numbers(name, value)
+        for name, largest in ((f.name, f.metadata.get("largest")) for f in fields(self)):
+            if largest and (value := getattr(self, name)) is not None:
+                numbers = whole_numbers(name, value, largest)
                 clean[name] = numbers if name in LISTS else numbers[0]
         for name, value in clean.items():
             object.__setattr__(self, name, value)

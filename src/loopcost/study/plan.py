@@ -1,21 +1,15 @@
-"""The points that the experiments make of a reader's parameters, and their order."""
+"""A reader's parameters on a known machine, and the points that experiments make of them."""
 
-import importlib
-import pkgutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum, auto
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from loopcost.codegen.cards import card_named
+from loopcost.codegen.cards import CARDS, card_named, card_of
 from loopcost.loops import compat
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
-from loopcost.measure.store import Identity, name_of, point_key
+from loopcost.measure.machine import JAX_SHARE, Machine
 from loopcost.measure.timing import Effort
-from loopcost.study import experiments
-from loopcost.study.parameters import Parameters, one_of
+from loopcost.study.parameters import Parameters
 
 T = TypeVar("T")
 
@@ -24,7 +18,9 @@ EFFORTS = {
     "quick": Effort(seconds=0.15, min_rounds=6, max_rounds=30),
     "full": Effort(seconds=0.6, min_rounds=8, max_rounds=100),
 }
-BUILD_LIMIT_S = {"smoke": 60, "quick": 150, "full": 150}
+NARROWING_S = {"smoke": 0, "quick": 15, "full": 180}
+"""The most that a headline point may add to its pilot, to narrow its intervals."""
+PALLAS_CAPABILITY = 8.0
 SEED = 0
 
 NO_DEVICE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -34,8 +30,10 @@ NO_DEVICE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 class Priority(IntEnum):
     """By what the report gains."""
 
-    HEADLINE = auto()
-    """The four curves: each thread's loop against its length, and against unroll."""
+    KERNEL_CURVES = auto()
+    """The first thread's loop against its length and against unroll. It builds in seconds."""
+    SCAN_CURVES = auto()
+    """The same for the second thread, whose every variant is a transformer to build."""
     CEILINGS = auto()
     HALTING = auto()
     CONTROLS = auto()
@@ -48,10 +46,14 @@ class Priority(IntEnum):
     COMPILED = auto()
     """Last, because any Linux machine can do these, and time on a GPU is short."""
 
+    @property
+    def is_headline(self) -> bool:
+        return self in (Priority.KERNEL_CURVES, Priority.SCAN_CURVES)
+
 
 @dataclass(frozen=True)
 class Point:
-    """One comparison. `params` are stored, and passed to the experiment's `measure`."""
+    """One comparison. `params` are stored, and passed to the experiment's `work`."""
 
     params: dict[str, Any]
     priority: Priority = Priority.REST
@@ -84,23 +86,42 @@ class Plan(Parameters):
     gpu: bool = False
     device_bytes: int | None = None
     capability: float = 9.0
+    l2_mib: int = min(card.l2_mib for card in CARDS.values())
     triton: bool = compat.HAS_TRITON
 
     @classmethod
-    def on(cls, parameters: Parameters, machine: Mapping[str, Any]) -> "Plan":
+    def on(cls, parameters: Parameters, machine: Machine) -> "Plan":
+        is_gpu, card = machine["platform"] == "gpu", card_of(machine["device"])
+        if is_gpu and not machine["device_bytes"]:
+            raise ValueError(
+                "neither JAX nor nvidia-smi says how much memory the card has, so no batch can be "
+                "chosen; unset XLA_PYTHON_CLIENT_ALLOCATOR"
+            )
         return replace(
             cls(**asdict(parameters)),
-            gpu=machine["platform"] == "gpu",
+            gpu=is_gpu,
             device_bytes=machine["device_bytes"],
             capability=float(machine["capability"] or cls.capability),
+            l2_mib=card.l2_mib if card else cls.l2_mib,
         )
 
     @classmethod
     def for_card(cls, parameters: Parameters, name: str) -> "Plan":
-        """JAX takes three quarters of a card's memory."""
         card = card_named(name)
-        facts = {"device_bytes": 3 * card.memory_gib << 28, "platform": "gpu"}
-        return cls.on(parameters, facts | {"capability": "{}.{}".format(*card.capability)})
+        return replace(
+            cls(**asdict(parameters)),
+            gpu=True,
+            device_bytes=int(JAX_SHARE * (card.memory_gib << 30)),
+            capability=float("{}.{}".format(*card.capability)),
+            l2_mib=card.l2_mib,
+        )
+
+    def require_pallas(self, backend: str) -> None:
+        if self.gpu and self.capability < PALLAS_CAPABILITY:
+            raise NotImplementedError(
+                f"Pallas's {backend} back end needs compute capability {PALLAS_CAPABILITY}, and "
+                f"this card has {self.capability}"
+            )
 
     def pick(self, smoke: T, quick: T, full: T) -> T:
         return {"smoke": smoke, "quick": quick, "full": full}[self.profile]
@@ -114,44 +135,3 @@ class Plan(Parameters):
         """Whether the reader chose any size, so that the published counts no longer apply."""
         chosen = [name for name, value in self.overrides.items() if value is not None]
         return bool(set(chosen) - {"devices", "kernel"})
-
-
-class Task(NamedTuple):
-    experiment: str
-    point: Point
-
-    @property
-    def identity(self) -> Identity:
-        return self.experiment, point_key(self.point.params), self.point.repeat
-
-    def __str__(self) -> str:
-        return name_of(self.identity)
-
-    def measure(self, bench: Bench) -> list[Record]:
-        return list(experiment(self.experiment).measure(bench, **self.point.params))
-
-
-def experiment_names() -> list[str]:
-    modules = pkgutil.iter_modules(experiments.__path__)
-    return [module.name for module in modules if not module.name.startswith("_")]
-
-
-def experiment(name: str) -> ModuleType:
-    known = {known.lower(): known for known in experiment_names()}
-    module = known[one_of("an experiment", name, known)]
-    return importlib.import_module(f"{experiments.__name__}.{module}")
-
-
-def schedule(names: Iterable[str], plan: Plan, headline: bool = False) -> Sequence[Task]:
-    """Every point, most important first. Experiments take turns, for a short run's sake."""
-    ranked: dict[Identity, tuple[tuple[object, ...], Task]] = {}
-    for name in names:
-        points = list(experiment(name).points(plan))
-        for i, point in enumerate(points):
-            earlier = sum(p.priority == point.priority for p in points[:i])
-            share = earlier / sum(p.priority == point.priority for p in points)
-            # Points that need a process of their own come after those that can share one.
-            rank = point.priority, point.repeat, sorted(point.env.items()), share
-            if point.priority == Priority.HEADLINE or not headline:
-                ranked.setdefault(Task(name, point).identity, (rank, Task(name, point)))
-    return [task for _, task in sorted(ranked.values(), key=lambda item: item[0])]

@@ -36,7 +36,7 @@ def advise(
     while pending:
         setting = pending.pop(0)
         try:
-            found = explain(step.using(Written(setting)), *step.arguments.data, card=card)
+            found = explain(step.built_on(Written(setting)), *step.arguments.args, card=card)
         except Exception as error:
             if setting == first:
                 raise

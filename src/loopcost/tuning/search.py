@@ -13,8 +13,8 @@ from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
 from loopcost.loops.sizes import parse_bytes
 from loopcost.measure import machine
-from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.bench import Bench
+from loopcost.measure.contest import Contest
 from loopcost.measure.progress import reporter
 from loopcost.measure.timing import Effort
 from loopcost.measure.units import require_seconds
@@ -70,10 +70,10 @@ class _Search:
         report: Callable[[str], None],
     ) -> None:
         self.step, self.limit, self.start, self.budget = step, limit, start, budget
-        self.report, self.call, self.data = report, max(step.calls), step.arguments.on_device()
-        self.bench = Bench(Effort(0, MIN_ROUNDS, MAX_ROUNDS), cold_builds=False)
-        self.check = AgreesWithFirst(step.coarsest_dtype)
-        known = [size for size in (limit, machine.free_bytes(self.data)) if size is not None]
+        self.report, self.call, self.contest = report, max(step.calls), Contest(step.arguments)
+        self.bench = Bench(Effort(0, MIN_ROUNDS, MAX_ROUNDS))
+        free = machine.free_bytes(self.contest.data)
+        known = [size for size in (limit, free) if size is not None]
         self.room = min(known, default=math.inf)
         self.tried: dict[Setting, Candidate] = {}
         self.rough_s: dict[Setting, float] = {}
@@ -98,7 +98,7 @@ class _Search:
         self.exploring_s = self.elapsed
 
     def _try(self, setting: Setting) -> Candidate:
-        entry = Entry(self.step.using(Written(setting)), self.data, self.check)
+        entry = self.contest.entry(self.step.using(Written(setting)))
         record = self.bench.enter(setting.name, entry, self.room)
         candidate = Candidate.of(setting, self.call, record)
         if record.second_call_s is None:

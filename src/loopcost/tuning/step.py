@@ -7,8 +7,8 @@ import jax
 from jax import lax
 
 from loopcost.loops.while_loop import while_loop
-from loopcost.measure.agreement import coarsest_dtype
-from loopcost.measure.arguments import Arguments, is_array
+from loopcost.measure import idleness
+from loopcost.measure.arguments import Arguments, Outcome, is_array
 from loopcost.measure.records import describe_error
 
 
@@ -30,11 +30,9 @@ class Step:
                 f"make_step must be a function from a scan to a step, not {make_step!r}"
             )
         self.make_step, self.arguments = make_step, Arguments(args)
-        self.carries: list[object] = []
-        """The types of each call's carry."""
         self.calls: list[Call] = []
         try:
-            outputs = jax.eval_shape(self.using(self._spy), *self.arguments.data)
+            traced = jax.make_jaxpr(self.using(self._spy))(*self.arguments.data)
         except Exception as error:
             raise ValueError(
                 "make_step(scan)(*args) fails to trace, even with plain lax.scan: "
@@ -50,12 +48,13 @@ class Step:
                 "the step calls what make_step is given both as a scan and as a while loop; tune "
                 "one kind at a time"
             )
-        if not outputs:
-            raise ValueError("the step returns no arrays, so the compiler would remove all of it")
-        self.coarsest_dtype = coarsest_dtype(self.carries)
+        idleness.require_a_result(traced)
 
-    def using(self, scan: Callable[..., Any]) -> Callable[..., list[Any]]:
-        return self.arguments.flat(lambda *args: self.make_step(scan)(*args))
+    def using(self, scan: Callable[..., Any]) -> Callable[..., Outcome]:
+        return self.arguments.flat(self.built_on(scan))
+
+    def built_on(self, scan: Callable[..., Any]) -> Callable[..., object]:
+        return lambda *args: self.make_step(scan)(*args)
 
     def _spy(self, *args: Any, **options: Any) -> Any:
         # A scan's first carry holds arrays, or is a module, where a while loop has its body.
@@ -67,7 +66,6 @@ class Step:
         types = [jax.typeof(leaf) for leaf in jax.tree.leaves(final)]
         size = sum(aval.size * aval.dtype.itemsize for aval in types)
         self.calls.append(Call(length, size, arguments, stops_early))
-        self.carries += types
 
     def _spy_on_while_loop(self, *args: Any, max_steps: int | None = None, **options: Any) -> Any:
         final = while_loop(*args, max_steps=max_steps, **options)

@@ -21,6 +21,7 @@ from loopcost.workloads.transformer import (
     VOCABULARY,
     Shape,
     UniversalTransformer,
+    computing_in,
     counting_task,
     sinusoids,
 )
@@ -48,7 +49,7 @@ class HaltingTransformer(eqx.Module):
         self.halt = eqx.nn.Linear(width, "scalar", key=jax.random.fold_in(key, 1))
 
     def __call__(self, tokens: jax.Array, bound: int, loop: While) -> tuple[jax.Array, Pondering]:
-        h = jax.vmap(jax.vmap(self.base.embedding))(tokens)
+        h = self.base.embed(tokens)
         _, length, width = h.shape
         positions = sinusoids(jnp.arange(length), width)
 
@@ -105,7 +106,7 @@ def _loss(
     def loss(
         loop: While, weights: HaltingTransformer, tokens: jax.Array, answers: jax.Array
     ) -> tuple[jax.Array, Pondering]:
-        model = eqx.combine(jax.tree.map(lambda w: w.astype(shape.dtype), weights), structure)
+        model = eqx.combine(computing_in(shape.dtype, weights), structure)
         logits, final = model(tokens, shape.n, loop)
         errors = optax.softmax_cross_entropy_with_integer_labels(logits.astype(float), answers)
         return errors.mean() + PONDER_COST * (final.steps + final.remainder).mean(), final

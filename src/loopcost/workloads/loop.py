@@ -12,7 +12,7 @@ Scan = Callable[..., tuple[Any, Any]]
 class Loop(NamedTuple):
     """A whole step, built on whichever scan it is given, and its arguments."""
 
-    make_step: Callable[[Scan], Callable[..., Any]]
+    make_step: Callable[..., Callable[..., Any]]
     args: tuple[Any, ...]
 
 

@@ -1,16 +1,12 @@
-"""Loops that decide when to stop, and the ways to differentiate them that the study compares."""
+"""Loops that decide when to stop, and stock JAX's way to differentiate one."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from equinox.internal import while_loop as equinox_while_loop
 from jax import lax
 
-from loopcost.loops.while_loop import while_loop
-from loopcost.measure.variant import Variant
 from loopcost.workloads.loop import Loop, gradient_of
 from loopcost.workloads.recurrent import random_array
 
@@ -33,18 +29,6 @@ def scan_to_the_bound(
         return lax.cond(cond(carry), body, lambda carry: carry, carry), None
 
     return lax.scan(jax.checkpoint(step) if checkpoint else step, init, length=max_steps)[0]
-
-
-LOOPS: dict[str, While] = {
-    "Equinox checkpointed": partial(equinox_while_loop, kind="checkpointed"),
-    "Equinox bounded": partial(equinox_while_loop, kind="bounded"),
-    "scan under cond": scan_to_the_bound,
-    "loopcost.while_loop": while_loop,
-}
-
-
-def strategy(variant: Variant) -> While:
-    return partial(LOOPS[variant.family], **variant.options)
 
 
 def adaptive_ode(bound: int, share: float, width: int = 128) -> Loop:

@@ -1,4 +1,4 @@
-"""The ways to write a scan that the study compares. Each is called as `lax.scan` is."""
+"""The scans that the study compares with ours. Each is called as `lax.scan` is."""
 
 import math
 from functools import partial
@@ -9,9 +9,6 @@ import jax.numpy as jnp
 from equinox.internal import scan as equinox_scan
 from jax import lax
 
-from loopcost.loops.calling import Written
-from loopcost.loops.setting import Setting
-from loopcost.measure.variant import Variant
 from loopcost.workloads.loop import Scan
 
 
@@ -109,17 +106,3 @@ def evaluations(scan: Scan, n: int) -> int:
     jax.jit(jax.grad(loss))(jnp.float32(1)).block_until_ready()
     jax.effects_barrier()
     return len(calls)
-
-
-RIVALS: dict[str, Scan] = {
-    "Python loop": python_loop,
-    "two-level scan": two_levels,
-    "Equinox": equinox,
-}
-
-
-def strategy(variant: Variant) -> Scan:
-    options: dict[str, Any] = variant.options
-    if variant.family in RIVALS:
-        return partial(RIVALS[variant.family], **options)
-    return Written(Setting.of_family(variant.family, **options))

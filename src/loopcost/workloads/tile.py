@@ -5,7 +5,6 @@ the tile's shape, for j = 0 .. n - 1, and stores the result.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,29 +16,12 @@ from jax.experimental import pallas as pl
 from loopcost.loops.compat import triton_params
 from loopcost.loops.fori import fori_loop
 from loopcost.measure.variant import Variant
+from loopcost.workloads.shapes import Tiling
 
 PROTOCOL_REPEATS = 16
 
 Program = Callable[[jax.Array, int, Callable[[Any], jax.Array]], jax.Array]
 """From (tile, n, a function that spreads a scalar over a tile) to the output tile."""
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """The kernel's sizes, by default the thread's."""
-
-    columns: int = 64
-    block_rows: int = 128
-    step_rows: int = 64
-
-    def steps(self, T: int) -> int:
-        for name in ("columns", "block_rows"):
-            if (size := getattr(self, name)).bit_count() != 1:
-                raise ValueError(f"Triton needs {name} to be a power of two, not {size}")
-        for rows in (self.block_rows, self.step_rows):
-            if rows > T or T % rows:
-                raise ValueError(f"T must be a positive multiple of {rows}, not {T}")
-        return T // self.step_rows
 
 
 THREAD = Tiling()

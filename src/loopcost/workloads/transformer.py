@@ -1,8 +1,8 @@
 """A Universal Transformer (Dehghani et al., arXiv:1807.03819): one block, applied n times."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,23 +12,31 @@ import optax
 from jax.sharding import AxisType, Mesh
 
 from loopcost.workloads.loop import Loop, Scan, gradient_of
+from loopcost.workloads.shapes import Shape
+
+Model = TypeVar("Model")
 
 VOCABULARY = 32
 OPTIMIZER = optax.adamw(3e-3)
 
 
-@dataclass(frozen=True)
-class Shape:
-    n: int
-    width: int
-    length: int
-    batch: int
-    dtype: str = "float32"
-
-
 def sinusoids(position: jax.Array, width: int) -> jax.Array:
     angles = position[..., None] * 1e4 ** (-jnp.arange(0, width, 2) / width)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+def computing_in(dtype: str, weights: Model) -> Model:
+    """Float32 weights, cast for use. An embedding's rows are cast only once they are looked up.
+
+    The gradient of a lookup adds one token at a time, and in bfloat16, 256 + 1 is 256.
+    """
+
+    def is_embedding(node: object) -> bool:
+        return isinstance(node, eqx.nn.Embedding)
+
+    return jax.tree.map(
+        lambda w: w if is_embedding(w) else w.astype(dtype), weights, is_leaf=is_embedding
+    )
 
 
 class Block(eqx.Module):
@@ -63,8 +71,11 @@ class UniversalTransformer(eqx.Module):
         self.block = Block(width, keys[1])
         self.readout = eqx.nn.Linear(width, VOCABULARY, key=keys[2])
 
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        return jax.vmap(jax.vmap(self.embedding))(tokens).astype(self.readout.weight.dtype)
+
     def __call__(self, tokens: jax.Array, n: int, scan: Scan) -> jax.Array:
-        h = jax.vmap(jax.vmap(self.embedding))(tokens)
+        h = self.embed(tokens)
         _, length, width = h.shape
         positions = sinusoids(jnp.arange(length), width)
 
@@ -99,41 +110,53 @@ def _initial_model(width: int) -> UniversalTransformer:
     return eqx.filter_jit(UniversalTransformer)(width, jax.random.key(0))
 
 
-def _model_and_loss(shape: Shape, mesh: Mesh | None) -> tuple[Any, jax.Array, Any]:
-    """Weights are kept in float32 and cast to the shape's dtype for use."""
-    weights, structure = eqx.partition(_initial_model(shape.width), eqx.is_array)
+def next_token_loss(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    logits = logits.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    def loss(scan: Scan, weights: Any, tokens: jax.Array) -> jax.Array:
-        model = eqx.combine(jax.tree.map(lambda w: w.astype(shape.dtype), weights), structure)
-        logits = model(tokens[:, :-1], shape.n, scan).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
+def placed(weights: Model, shape: Shape, mesh: Mesh | None) -> tuple[Model, jax.Array]:
+    """The weights on every device, and a batch of tokens shared among them."""
     tokens = counting_task(shape, seed=0)
     if mesh is None:
-        return weights, jnp.asarray(tokens), loss
+        return weights, jnp.asarray(tokens)
     weights = jax.device_put(jax.device_get(weights), jax.NamedSharding(mesh, jax.P()))
-    return weights, jax.device_put(tokens, jax.NamedSharding(mesh, jax.P("data"))), loss
+    return weights, jax.device_put(tokens, jax.NamedSharding(mesh, jax.P("data")))
+
+
+def adamw_step(loss: Callable[[Model, jax.Array], jax.Array]) -> Callable[..., tuple]:
+    """From (weights, optimizer state, tokens) to (weights, state, loss)."""
+
+    def step(weights: Model, state: optax.OptState, tokens: jax.Array) -> tuple:
+        value, grads = jax.value_and_grad(loss)(weights, tokens)
+        updates, state = OPTIMIZER.update(grads, state, weights)
+        return optax.apply_updates(weights, updates), state, value
+
+    return step
+
+
+def _loss_and_arguments(
+    shape: Shape, mesh: Mesh | None
+) -> tuple[Callable[..., jax.Array], UniversalTransformer, jax.Array]:
+    weights, structure = eqx.partition(_initial_model(shape.width), eqx.is_array)
+
+    def loss(scan: Scan, weights: UniversalTransformer, tokens: jax.Array) -> jax.Array:
+        model = eqx.combine(computing_in(shape.dtype, weights), structure)
+        return next_token_loss(model(tokens[:, :-1], shape.n, scan), tokens)
+
+    return loss, *placed(weights, shape, mesh)
 
 
 def gradient(shape: Shape, mesh: Mesh | None = None) -> Loop:
     """The loss and its gradient."""
-    weights, tokens, loss = _model_and_loss(shape, mesh)
-    return gradient_of(loss, weights, tokens)
+    return gradient_of(*_loss_and_arguments(shape, mesh))
 
 
 def training(shape: Shape, mesh: Mesh | None = None) -> Loop:
-    """A whole AdamW step, from (weights, optimizer state, tokens) to (weights, state, loss)."""
-    weights, tokens, loss = _model_and_loss(shape, mesh)
-
-    def make_step(scan: Scan) -> Any:
-        def step(weights: Any, state: Any, tokens: jax.Array) -> Any:
-            value, grads = jax.value_and_grad(loss, argnums=1)(scan, weights, tokens)
-            updates, state = OPTIMIZER.update(grads, state, weights)
-            return optax.apply_updates(weights, updates), state, value
-
-        return step
-
-    return Loop(make_step, (weights, jax.jit(OPTIMIZER.init)(weights), tokens))
+    """A whole AdamW step."""
+    loss, weights, tokens = _loss_and_arguments(shape, mesh)
+    args = weights, jax.jit(OPTIMIZER.init)(weights), tokens
+    return Loop(lambda scan: adamw_step(functools.partial(loss, scan)), args)
 
 
 def loss_and_gradient(first_step: Any) -> Any:

@@ -7,8 +7,8 @@ import jax
 from loopcost.codegen import sass
 from loopcost.codegen.explain import explain
 from loopcost.codegen.explanation import Explanation
-from loopcost.measure.bench import Job
 from loopcost.measure.records import Record
+from loopcost.study.experiments import Job
 
 
 def record(found: Explanation, **facts: object) -> Record:
@@ -30,7 +30,7 @@ def record(found: Explanation, **facts: object) -> Record:
 def kernel(card: str, function: Callable[..., object], *args: jax.ShapeDtypeStruct) -> Job:
     """Compile a kernel for a card, and count what one of its threads executes."""
 
-    def work() -> Record:
+    def run() -> Record:
         found = explain(function, *args, card=card)
         (code,) = found.kernels
         facts = {"registers": code.registers, "spill_bytes": code.spill_bytes}
@@ -43,4 +43,4 @@ def kernel(card: str, function: Callable[..., object], *args: jax.ShapeDtypeStru
             facts={**facts, "excerpt": excerpt},
         )
 
-    return Job(function, args, work)
+    return Job(run, function, args)

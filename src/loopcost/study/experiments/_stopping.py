@@ -1,24 +1,32 @@
 """What the experiments on loops that stop early have in common."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import Record
+from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
+from loopcost.study.experiments import Timings
+from loopcost.study.experiments._scans import TO_CHOOSE_AND_SCORE
 from loopcost.workloads import halting, stopping, transformer
+from loopcost.workloads.catalogue import (
+    EQUINOX_BOUNDED,
+    EQUINOX_WHILE,
+    UNDER_COND,
+    WHILE,
+    having,
+    strategy,
+    unrolled,
+)
 from loopcost.workloads.loop import Loop
 
-EQUINOX, OURS = Variant("Equinox checkpointed"), Variant("loopcost.while_loop")
-RIVALS = [EQUINOX, Variant("Equinox bounded"), Variant("scan under cond", checkpoint=1)]
+RIVALS = [EQUINOX_WHILE, EQUINOX_BOUNDED, having(UNDER_COND, checkpoint=1)]
 SHARES = (0.01, 0.1, 1.0)
 """About how much of its bound a loop takes."""
 
 
 def ours(factors: Iterable[int]) -> list[Variant]:
-    return [Variant(OURS.family, unroll=k) for k in sorted({1, *factors})]
+    return [unrolled(WHILE, k) for k in sorted({1, *factors})]
 
 
 def workload(loop: str, n: int, share: float, devices: int = 1, **size: Any) -> Loop:
@@ -31,15 +39,12 @@ def workload(loop: str, n: int, share: float, devices: int = 1, **size: Any) -> 
     )
 
 
-def compare(bench: Bench, variants: list[Variant], **size: Any) -> list[Record]:
-    # A third of the rounds choose the best unroll, and the rest score it, so there must be enough.
-    bench = replace(
-        bench, effort=replace(bench.effort, min_rounds=3 * bench.effort.min_rounds // 2)
-    )
+def timings(variants: list[Variant], **size: Any) -> Timings:
     (make_step, args), agrees = workload(**size), AgreesWithFirst(size.get("dtype"))
 
     def check(output: tuple) -> Mapping[str, float]:
         (_, steps), _ = output
         return agrees(output) | {"steps": int(steps)}
 
-    return bench.compare({v: Entry(make_step(stopping.strategy(v)), args, check) for v in variants})
+    entries = {v: Entry(make_step(strategy(v)), args, check) for v in variants}
+    return Timings(entries, more_rounds=TO_CHOOSE_AND_SCORE)

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from loopcost.measure import machine
 from loopcost.measure.agreement import require_agreement, to_host
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import Record
+from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
+from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import attention
 
@@ -30,9 +29,9 @@ def points(plan: Plan) -> Iterator[Point]:
         )
 
 
-def measure(bench: Bench, T: int, batch: int, dtype: str, unrolls: list[int]) -> list[Record]:
-    machine.require_capability(8.0, "Pallas's Triton back end")
-    interpret = not bench.gpu
+def work(plan: Plan, T: int, batch: int, dtype: str, unrolls: list[int]) -> Timings:
+    plan.require_pallas("Triton")
+    interpret = not plan.gpu
     qkv = tuple(jax.random.normal(jax.random.key(0), (3, batch, T, attention.HEAD), dtype))
 
     @cache
@@ -55,4 +54,4 @@ def measure(bench: Bench, T: int, batch: int, dtype: str, unrolls: list[int]) ->
         variants[Variant("dot_product_attention", implementation=implementation)] = Entry(
             reference, qkv, check
         )
-    return bench.compare(variants)
+    return Timings(variants)

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import jax
 
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import _compiled
+from loopcost.study.experiments import Jobs, _compiled
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
 from loopcost.workloads import attention
 
@@ -19,7 +17,7 @@ def points(plan: Plan) -> Iterator[Point]:
             yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
-def measure(bench: Bench, card: str, T: int, unrolls: list[int]) -> list[Record]:
+def work(plan: Plan, card: str, T: int, unrolls: list[int]) -> Jobs:
     qkv = [jax.ShapeDtypeStruct((16, T, attention.HEAD), "float16")] * 3
     jobs = {
         Variant("flash attention", unroll=k): _compiled.kernel(
@@ -27,4 +25,4 @@ def measure(bench: Bench, card: str, T: int, unrolls: list[int]) -> list[Record]
         )
         for k in unrolls
     }
-    return bench.attempt_all(jobs, "compiled")
+    return Jobs(jobs, "compiled")

@@ -1,33 +1,35 @@
 """`loopcost.scan` against stock JAX's recipes and against Equinox, by default and tuned."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.bench import Entry
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import (
+from loopcost.study.experiments import Job, Jobs, Staged, Timings, Work
+from loopcost.study.experiments._scans import GPU_PART, TO_CHOOSE_AND_SCORE, temp_bytes, workload
+from loopcost.study.experiments._transformers import one_block_size
+from loopcost.study.plan import Plan, Point, Priority
+from loopcost.workloads.catalogue import (
+    BINOMIAL,
     DEFAULT,
+    EACH_STEP,
     EQUINOX,
-    GPU_PART,
     PLAIN,
     PYTHON,
     STOCK,
     TWO_LEVELS,
-    transformer_size,
+    having,
+    strategy,
     unrolled,
-    workload,
 )
-from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.strategies import strategy
 
 DEFAULTS = [EQUINOX, DEFAULT, PLAIN, STOCK, TWO_LEVELS]
 AMPLE_BYTES = 1 << 40
-ours, binomial = partial(Variant, DEFAULT.family), partial(Variant, "loopcost binomial")
+ours, binomial = partial(having, DEFAULT), partial(having, BINOMIAL)
 
 
 def _everywhere(n: int) -> list[Variant]:
@@ -36,9 +38,9 @@ def _everywhere(n: int) -> list[Variant]:
     return [
         *DEFAULTS,
         unrolled(STOCK, k),
-        Variant(STOCK.family, unroll=k, prevent_cse=False),
-        Variant(STOCK.family, policy="dots_saveable"),
-        Variant("Equinox", checkpoints="all"),
+        having(STOCK, unroll=k, prevent_cse=False),
+        having(STOCK, policy="dots_saveable"),
+        having(EQUINOX, checkpoints="all"),
         ours(unroll=k),
         ours(unroll=min(8, n)),
         ours(block=min(8, n)),
@@ -49,11 +51,11 @@ def _everywhere(n: int) -> list[Variant]:
 def _for_heavy_bodies(n: int) -> list[Variant]:
     return [
         *([PYTHON] if n <= 12 else []),
-        Variant("Equinox", inner=2),
+        having(EQUINOX, inner=2),
         binomial(slots=(n + 1) // 2),
-        Variant("loopcost step"),
-        Variant("loopcost step", policy="dots_saveable"),
-        Variant("loopcost step", unroll=3, policy="dots_with_no_batch_dims_saveable"),
+        EACH_STEP,
+        having(EACH_STEP, policy="dots_saveable"),
+        having(EACH_STEP, unroll=3, policy="dots_with_no_batch_dims_saveable"),
     ]
 
 
@@ -62,7 +64,7 @@ def _for_light_bodies(n: int, cheap: bool) -> list[Variant]:
     few = math.isqrt(n) // 4
     always = [unrolled(PLAIN, 4), unrolled(TWO_LEVELS, 4), unrolled(EQUINOX, 4), ours(hoist=True)]
     always += [ours(memory="ample", unroll=4), ours(memory="ample", hoist=True), ours(block=4)]
-    more = [unrolled(PLAIN, 2), unrolled(EQUINOX, 8), Variant("Equinox", checkpoints=few)]
+    more = [unrolled(PLAIN, 2), unrolled(EQUINOX, 8), having(EQUINOX, checkpoints=few)]
     more += [ours(unroll=2), ours(memory="ample"), ours(memory="ample", unroll=2)]
     more += [binomial(unroll=4), binomial(block=4), binomial(slots=few), ours(hoist=True, unroll=4)]
     return always + more * cheap
@@ -91,25 +93,31 @@ def points(plan: Plan) -> Iterator[Point]:
         tuned = _for_light_bodies(n, cheap=loop not in ("GRU", "RNN of 512"))
         yield from row({"loop": loop, "n": n}, tuned, 6)
     for n in plan.pick((), (), (3, 12, 48)):
-        size = transformer_size(plan, cpu_batch=8)
+        size = one_block_size(plan, cpu_batch=8)
         yield from row({"loop": "transformer", "n": n, **size}, _for_heavy_bodies(n), GPU_PART)
     if plan.full:
-        yield from row(
-            {"loop": "layer_stack", "n": 64}, [ours(memory="ample"), Variant("loopcost step")], 6
-        )
+        yield from row({"loop": "layer_stack", "n": 64}, [ours(memory="ample"), EACH_STEP], 6)
 
 
-def measure(bench: Bench, variants: list[Variant], part: int = 0, **size: Any) -> list[Record]:
-    # A third of the rounds choose a best setting, and the rest score it, so there must be enough.
-    bench = replace(
-        bench, effort=replace(bench.effort, min_rounds=3 * bench.effort.min_rounds // 2)
-    )
+def work(plan: Plan, variants: list[Variant], part: int = 0, **size: Any) -> Work:
     (make_step, args), check = workload(**size), AgreesWithFirst(size.get("dtype"))
 
-    def entry(variant: Variant) -> Entry:
-        if memory := variant.options.get("memory"):
-            limit = AMPLE_BYTES if memory == "ample" else bench.temp_bytes(EQUINOX, entry(EQUINOX))
-            variant = Variant(variant.family, **variant.options | {"memory": limit})
-        return Entry(make_step(strategy(variant)), args, check)
+    def timings(found: Mapping[str, Record]) -> Timings:
+        limits = {"ample": AMPLE_BYTES} | {label: r.temp_bytes for label, r in found.items()}
+        entries = {}
+        for variant in variants:
+            options = variant.options
+            if "memory" in options:
+                if (limit := limits[str(options["memory"])]) is None:
+                    continue  # Equinox's own record says why it could not be built.
+                options["memory"] = limit
+            step = make_step(strategy(Variant(variant.family, **options)))
+            entries[variant] = Entry(step, args, check)
+        return Timings(entries, more_rounds=TO_CHOOSE_AND_SCORE)
 
-    return bench.compare({variant: entry(variant) for variant in variants})
+    def equinox_memory() -> Record:
+        return Record("", temp_bytes=temp_bytes(make_step(strategy(EQUINOX)), args))
+
+    if ours(memory=EQUINOX.family) not in variants:
+        return timings({})
+    return Staged(Jobs({EQUINOX: Job(equinox_memory)}), timings)

@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import (
+from loopcost.study.experiments import BuildTimes
+from loopcost.study.experiments._scans import scans, workload
+from loopcost.study.experiments._transformers import one_block_size
+from loopcost.study.plan import Plan, Point
+from loopcost.workloads.catalogue import (
     DEFAULT,
     EQUINOX,
     PLAIN,
     TWO_LEVELS,
-    scans,
-    transformer_size,
-    workload,
 )
-from loopcost.study.plan import Plan, Point
 
 
 def points(plan: Plan) -> Iterator[Point]:
@@ -32,7 +30,7 @@ def points(plan: Plan) -> Iterator[Point]:
         yield Point(
             {
                 "loop": "transformer",
-                **transformer_size(plan, cpu_batch=8),
+                **one_block_size(plan, cpu_batch=8),
                 "lengths": [3, 48],
                 "rounds": 3,
             }
@@ -42,9 +40,7 @@ def points(plan: Plan) -> Iterator[Point]:
             yield Point({"loop": loop, "lengths": [n], "rounds": rounds, "sweep": "tracing"})
 
 
-def measure(
-    bench: Bench, lengths: list[int], rounds: int, sweep: str = "", **size: Any
-) -> list[Record]:
+def work(plan: Plan, lengths: list[int], rounds: int, sweep: str = "", **size: Any) -> BuildTimes:
     compiling = sweep != "tracing"
     rivals = [EQUINOX] if compiling else [PLAIN, TWO_LEVELS]
     entries = {
@@ -52,4 +48,4 @@ def measure(
         for n in lengths
         for variant, entry in scans(workload(n=n, **size), [*rivals, DEFAULT]).items()
     }
-    return bench.compare_builds(entries, rounds, compiling)
+    return BuildTimes(entries, rounds, compiling)

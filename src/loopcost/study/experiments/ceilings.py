@@ -8,21 +8,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import Record
+from loopcost.measure.bench import Entry
+from loopcost.measure.large_array import LargeArray
 from loopcost.measure.variant import Variant
+from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
 
 NO_GRAPHS = {"XLA_FLAGS": "--xla_gpu_enable_command_buffer="}
 COPIES = 16
 """In one call, so that dispatching the call is a small part of its time."""
+TINY_BYTES = 1024
 
 
 def points(plan: Plan) -> Iterator[Point]:
     point = partial(Point, priority=Priority.CEILINGS, side_by_side=True)
     large = plan.gpu and plan.profile != "smoke"
-    # Two arrays of the smaller size fit in any card's L2 cache, and of the larger in none's.
-    sizes = {"in cache": 2 << 20, "out of cache": 512 << 20}
+    # A Hopper card's L2 cache is two halves, and one of them must hold an input and two outputs.
+    sizes = {"in cache": (plan.l2_mib << 20) // 8, "out of cache": 512 << 20}
     if not large:
         sizes = {"in cache": 128 << 10, "out of cache": plan.pick(4, 128, 128) << 20}
     for place, size in sizes.items():
@@ -64,38 +66,51 @@ def under_cond(kernels: int, n: int, x: jax.Array, end: jax.Array) -> jax.Array:
 LOOPS = {"scan": scanned, "while_loop": until_told, "cond": under_cond}
 
 
-def _copy(bench: Bench, size: int) -> list[Record]:
-    x = bench.make(lambda: jnp.ones(size // 4), 3 * size, "a copy")
-
-    def copies(x: jax.Array) -> jax.Array:
-        return lax.fori_loop(0, COPIES, lambda _, x: tiny_kernels(1, x), x)[:8]
-
-    facts = {"bytes_moved": 2 * size * COPIES}
-    return bench.compare({"copy": Entry(copies, (x,), AgreesWithFirst(), facts)})
+def copies_in_a_loop(x: jax.Array) -> jax.Array:
+    """The first pass stands outside, or XLA would copy the argument to begin the loop's carry."""
+    return lax.fori_loop(1, COPIES, lambda _, x: tiny_kernels(1, x), tiny_kernels(1, x))[:8]
 
 
-def _product(bench: Bench, n: int, dtype: str) -> list[Record]:
+def copies_written_out(x: jax.Array) -> jax.Array:
+    """One CUDA graph, where a loop would make two launches for a microsecond of copying."""
+    return tiny_kernels(COPIES, x)[:8]
+
+
+def _copy(plan: Plan, size: int, place: str) -> Timings:
+    is_short = place == "in cache"
+    copies = copies_written_out if plan.gpu and is_short else copies_in_a_loop
+
+    def entry(size: int) -> Entry:
+        x = LargeArray(lambda: jnp.ones(size // 4, jnp.float32), copies=3)
+        return Entry(copies, (x,), AgreesWithFirst(), {"bytes_moved": 2 * size * COPIES})
+
+    # The cache's speed shows only in what a copy takes beyond this control.
+    control = {"launches alone": entry(TINY_BYTES)} if is_short else {}
+    return Timings({"copy": entry(size), **control})
+
+
+def _product(n: int, dtype: str) -> Timings:
     # Random, since a card multiplies zeros and ones with less power, and so at a higher clock.
-    x = bench.make(lambda: jax.random.normal(jax.random.key(0), (n, n), dtype), 8 * n * n, "X")
+    x = LargeArray(lambda: jax.random.normal(jax.random.key(0), (n, n), dtype), copies=4)
     check = AgreesWithFirst(view=lambda product: product[:8])
-    return bench.compare({"product": Entry(jnp.matmul, (x, x), check, {"flops": 2 * n**3})})
+    return Timings({"product": Entry(jnp.matmul, (x, x), check, {"flops": 2 * n**3})})
 
 
-def measure(
-    bench: Bench,
+def work(
+    plan: Plan,
     sweep: str,
     n: int,
     place: str = "",
     dtype: str = "float32",
     graphs: bool = False,
     variants: list[Variant] | None = None,
-) -> list[Record]:
+) -> Timings:
     if sweep == "copy":
-        return _copy(bench, n)
+        return _copy(plan, n, place)
     if sweep == "product":
-        return _product(bench, n, dtype)
+        return _product(n, dtype)
     args, check = (jnp.zeros(256), jnp.int32(n)), AgreesWithFirst()
-    return bench.compare(
+    return Timings(
         {
             v: Entry(partial(LOOPS[v.family], int(v.options["kernels"]), n), args, check)
             for v in variants or ()

@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import _stopping
+from loopcost.study.experiments import Timings, _stopping
 from loopcost.study.experiments._stopping import RIVALS, SHARES, ours
 from loopcost.study.plan import Plan, Point, Priority
+from loopcost.workloads.catalogue import (
+    UNDER_COND,
+)
 
 BOUNDS = {"adaptive ODE": 10_000, "fixed point": 2000}
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    variants = [*RIVALS, Variant("scan under cond"), *ours(plan.unrolls or (2, 4, 8))]
+    variants = [*RIVALS, UNDER_COND, *ours(plan.unrolls or (2, 4, 8))]
     for loop, bound in BOUNDS.items() if plan.full else ():
         for share in SHARES:
             params = {"loop": loop, "n": bound, "share": share, "variants": variants}
             yield Point(params, Priority.MAIN, side_by_side=True)
 
 
-def measure(bench: Bench, variants: list[Variant], **size: Any) -> list[Record]:
-    return _stopping.compare(bench, variants, **size)
+def work(plan: Plan, variants: list[Variant], **size: Any) -> Timings:
+    return _stopping.timings(variants, **size)

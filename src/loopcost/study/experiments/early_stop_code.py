@@ -17,21 +17,28 @@ from loopcost.codegen.explanation import Explanation
 from loopcost.loops import jaxprs
 from loopcost.loops.jaxprs import Leaves
 from loopcost.loops.rewriting import Loop, Rewrite
-from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import _compiled, _stopping
-from loopcost.study.experiments._stopping import EQUINOX, SHARES, ours
+from loopcost.study.experiments import (
+    Job,
+    Jobs,
+    _compiled,
+    _stopping,
+)
+from loopcost.study.experiments._stopping import SHARES, ours
 from loopcost.study.experiments.early_stop import BOUNDS
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads import stopping
+from loopcost.workloads.catalogue import (
+    EQUINOX_WHILE,
+    strategy,
+)
 
 
 def points(plan: Plan) -> Iterator[Point]:
     for loop, bound in BOUNDS.items() if plan.full else ():
         for share in SHARES:
             params = {"card": "H100", "loop": loop, "n": bound, "share": share}
-            params["variants"] = [EQUINOX, *ours([8])]
+            params["variants"] = [EQUINOX_WHILE, *ours([8])]
             yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
@@ -81,20 +88,18 @@ def mean_trips(step: Callable[..., object], args: tuple[object, ...]) -> list[fl
 def _compiled_once(card: str, loop: str, n: int, variant: Variant) -> Explanation:
     """The share of its bound that a loop takes changes only its arguments."""
     make_step, args = _stopping.workload(loop, n, share=1)
-    return explain(make_step(stopping.strategy(variant)), *args, card=card)
+    return explain(make_step(strategy(variant)), *args, card=card)
 
 
-def measure(
-    bench: Bench, card: str, loop: str, n: int, share: float, variants: list[Variant]
-) -> list[Record]:
+def work(plan: Plan, card: str, loop: str, n: int, share: float, variants: list[Variant]) -> Jobs:
     make_step, args = _stopping.workload(loop, n, share)
-    steps = {variant: make_step(stopping.strategy(variant)) for variant in variants}
+    steps = {variant: make_step(strategy(variant)) for variant in variants}
 
-    def work(variant: Variant) -> Record:
+    def run(variant: Variant) -> Record:
         found = _compiled_once(card, loop, n, variant)
         unknown = [part.name for part in found.parts if part.kind == "loop" and part.trips is None]
         trips: Any = dict(zip(unknown, mean_trips(steps[variant], args), strict=True))
         return _compiled.record(replace(found, trips=trips))
 
-    jobs = {variant: Job(step, args, partial(work, variant)) for variant, step in steps.items()}
-    return bench.attempt_all(jobs, "compiled")
+    jobs = {variant: Job(partial(run, variant), step, args) for variant, step in steps.items()}
+    return Jobs(jobs, "compiled")

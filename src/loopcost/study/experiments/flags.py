@@ -1,12 +1,21 @@
 """XLA flags that bear on loops. Each is read at start-up, so each gets a process of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import CONTROL, Record
-from loopcost.study.experiments._scans import DEFAULT, EQUINOX, PLAIN, scans, workload
+from loopcost.codegen import thunks
+from loopcost.measure.bench import Entry
+from loopcost.measure.records import Record
+from loopcost.study.experiments import Job, Jobs, Staged, Timings, Work
+from loopcost.study.experiments._scans import scans, workload
 from loopcost.study.experiments.small_loops import LENGTHS, usual_length
 from loopcost.study.plan import Plan, Point
+from loopcost.workloads.catalogue import (
+    DEFAULT,
+    EQUINOX,
+    PLAIN,
+)
 
 SMALL_LOOP = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold"
 CPU_FLAGS = [
@@ -34,12 +43,25 @@ def points(plan: Plan) -> Iterator[Point]:
         )
 
 
-def measure(bench: Bench, flag: str, loops: list[str]) -> list[Record]:
-    entries = {}
+def work(plan: Plan, flag: str, loops: list[str]) -> Work:
+    entries: dict[str, Entry] = {}
     for loop in loops:
         if loop in LENGTHS:
             entries[loop] = scans(workload(loop, usual_length(loop)), [PLAIN])[PLAIN]
         else:
             pair = scans(workload(loop, 10_000), [EQUINOX, DEFAULT])
             entries |= {f"{loop}, {variant}": entry for variant, entry in pair.items()}
-    return [record for record in bench.compare(entries) if record.variant != CONTROL]
+    if not plan.gpu:
+        return Timings(entries, control=False)
+
+    # XLA may leave a loop out of its graphs in spite of +WHILE. Its time then says nothing of them.
+    def captured(entry: Entry) -> Record:
+        return Record("", facts={"captured": not thunks.loops_outside_graphs(entry.lower().module)})
+
+    def timings(found: Mapping[str, Record]) -> Timings:
+        def told(label: str, entry: Entry) -> Entry:
+            return replace(entry, facts={"captured": found[label].facts.get("captured")})
+
+        return Timings({label: told(label, e) for label, e in entries.items()}, control=False)
+
+    return Staged(Jobs({label: Job(partial(captured, e)) for label, e in entries.items()}), timings)

@@ -6,12 +6,17 @@ from functools import partial
 import jax
 import numpy as np
 
-from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._stopping import EQUINOX, OURS, RIVALS, ours
+from loopcost.study.experiments import Job, Jobs
+from loopcost.study.experiments._stopping import RIVALS, ours
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads import halting, stopping, transformer
+from loopcost.workloads import halting, transformer
+from loopcost.workloads.catalogue import (
+    EQUINOX_WHILE,
+    WHILE,
+    step_of,
+)
 
 SHAPE = transformer.Shape(n=8, width=32, length=16, batch=32)
 SCORED = 20
@@ -20,15 +25,15 @@ SCORED = 20
 
 def points(plan: Plan) -> Iterator[Point]:
     if plan.profile != "smoke":
-        variants = [*RIVALS, *ours([2])] if plan.full else [EQUINOX, OURS]
+        variants = [*RIVALS, *ours([2])] if plan.full else [EQUINOX_WHILE, WHILE]
         yield Point({"steps": 300, "variants": variants}, Priority.MAIN, side_by_side=True)
 
 
-def measure(bench: Bench, steps: int, variants: list[Variant]) -> list[Record]:
+def work(plan: Plan, steps: int, variants: list[Variant]) -> Jobs:
     loop = halting.training(SHAPE)
 
     def train(variant: Variant) -> Record:
-        step = jax.jit(loop.make_step(stopping.strategy(variant)))
+        step = jax.jit(step_of(loop, variant))
         (weights, state, *_), losses, taken, is_symbol = loop.args, [], [], []
         for seed in range(steps):
             tokens, answers = halting.chasing_task(SHAPE, seed)
@@ -43,9 +48,4 @@ def measure(bench: Bench, steps: int, variants: list[Variant]) -> list[Record]:
         }
         return Record("", facts={"losses": losses, **means})
 
-    return bench.attempt_all(
-        {
-            v: Job(loop.make_step(stopping.strategy(v)), loop.args, partial(train, v))
-            for v in variants
-        }
-    )
+    return Jobs({v: Job(partial(train, v), step_of(loop, v), loop.args) for v in variants})

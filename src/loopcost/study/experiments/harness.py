@@ -6,8 +6,8 @@ import jax
 from jax import lax
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import CONTROL, Record
+from loopcost.measure.bench import Entry
+from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads.recurrent import random_array
 
@@ -16,10 +16,11 @@ STEPS = {"baseline": 2000, "the same": 2000, "5% more work": 2100}
 
 def points(plan: Plan) -> Iterator[Point]:
     for trial in range(plan.pick(2, 6, 50)):
-        yield Point({"trial": trial}, side_by_side=True)
+        # Built alone, so that equal work is two builds of one program, and not one build.
+        yield Point({"trial": trial})
 
 
-def measure(bench: Bench, trial: int) -> list[Record]:
+def work(plan: Plan, trial: int) -> Timings:
     args = random_array(trial, 128, 128, scale=0.1), random_array(trial, 128)
 
     def entry(steps: int) -> Entry:
@@ -28,5 +29,4 @@ def measure(bench: Bench, trial: int) -> list[Record]:
 
         return Entry(work, args, AgreesWithFirst())
 
-    records = bench.compare({name: entry(steps) for name, steps in STEPS.items()})
-    return [record for record in records if record.variant != CONTROL]
+    return Timings({name: entry(steps) for name, steps in STEPS.items()}, control=False)

@@ -1,42 +1,58 @@
 """The largest batch that each strategy can train in one memory budget, and its speed there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry, Job
+from loopcost.measure.bench import Entry
 from loopcost.measure.records import Record
-from loopcost.measure.timing import build
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import (
+from loopcost.study.experiments import Job, Jobs, Staged, Timings
+from loopcost.study.experiments._scans import temp_bytes
+from loopcost.study.experiments._transformers import (
+    SCRIPT_N,
+    THREAD_N,
+    layered_size,
+    layers_of,
+    one_block_size,
+    training,
+)
+from loopcost.study.plan import Plan, Point, Priority
+from loopcost.workloads import transformer
+from loopcost.workloads.catalogue import (
     DEFAULT,
     EQUINOX,
     PLAIN,
     PYTHON,
+    PYTHON_AND_LAYER,
     STOCK,
-    transformer_size,
+    WITH_SCAN,
+    step_of,
 )
-from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads import transformer
-from loopcost.workloads.strategies import strategy
+from loopcost.workloads.shapes import Shape
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    budget = (plan.device_bytes or 0) // 4 if plan.gpu else 48 << 20
-    params = {"n": 3, **transformer_size(plan, cpu_batch=8), "budget_bytes": budget}
-    variants = [PLAIN, EQUINOX, STOCK, DEFAULT, PYTHON]
-    if plan.profile != "smoke":
-        priority = Priority.LARGEST_BATCH if plan.gpu else Priority.MAIN
-        yield Point(params | {"variants": variants}, priority, side_by_side=True)
+    if plan.profile == "smoke":
+        return
+    if layers_of(plan) == 1:
+        n, size, budget = THREAD_N, one_block_size(plan, cpu_batch=8), 48 << 20
+        variants = [PLAIN, EQUINOX, STOCK, DEFAULT, PYTHON]
+    else:
+        n, size, budget = SCRIPT_N, layered_size(plan), 512 << 20
+        variants = [PLAIN, EQUINOX, PYTHON, STOCK, PYTHON_AND_LAYER, WITH_SCAN]
+    budget = (plan.device_bytes or 0) // 4 if plan.gpu else budget
+    params = {"n": n, **size, "budget_bytes": budget, "variants": variants}
+    yield Point(params, Priority.LARGEST_BATCH if plan.gpu else Priority.MAIN, side_by_side=True)
 
 
-def largest(temp_bytes: Callable[[int], int], budget: int, guess: int) -> int:
+def largest(bytes_for: Callable[[int], int], budget: int, guess: int) -> int:
     """The largest batch within `budget`, to within 5%, in few compiles: memory is nearly linear."""
     fits, too_big = 0, None
     while too_big is None or too_big > max(fits + 1, fits * 1.05):
-        size = temp_bytes(guess)
+        size = bytes_for(guess)
         fits, too_big = (guess, too_big) if size <= budget else (fits, guess)
         guess = max(int(guess * budget / size), fits + 1, int(fits * 1.05))
         guess = guess if too_big is None else min(guess, too_big - 1)
@@ -45,30 +61,29 @@ def largest(temp_bytes: Callable[[int], int], budget: int, guess: int) -> int:
     return fits
 
 
-def measure(bench: Bench, budget_bytes: int, variants: list[Variant], **size: Any) -> list[Record]:
-    shape = transformer.Shape(**size)
-    loop = transformer.training(replace(shape, batch=1))
+def work(plan: Plan, budget_bytes: int, variants: list[Variant], **size: Any) -> Staged:
+    shape = Shape(**size)
+    loop = training(replace(shape, batch=1))
+    check = AgreesWithFirst(shape.dtype, view=transformer.loss_and_gradient)
 
-    def arguments(batch: int) -> tuple[Any, ...]:
+    def arguments(batch: int) -> tuple[object, ...]:
         """One sequence, repeated, so that every batch has the same gradient to be checked by."""
         return *loop.args[:2], loop.args[2].repeat(batch, axis=0)
 
     def search(variant: Variant) -> Record:
-        step = loop.make_step(strategy(variant))
-        batch = largest(
-            lambda batch: build(step, arguments(batch)).temp_bytes, budget_bytes, shape.batch
-        )
-        return Record("", facts={"batch": batch})
+        def bytes_for(batch: int) -> int:
+            return temp_bytes(step_of(loop, variant), arguments(batch))
 
-    # Only the programs that are then timed are recorded, so the searches name none.
-    jobs = {v: Job(lambda: None, (), partial(search, v)) for v in variants}
-    found = [replace(record, program="") for record in bench.attempt_all(jobs)]
-    check = AgreesWithFirst(shape.dtype, view=transformer.loss_and_gradient)
-    fitting = {
-        variant: Entry(
-            loop.make_step(strategy(variant)), arguments(r.facts["batch"]), check, r.facts
+        return Record("", facts={"batch": largest(bytes_for, budget_bytes, shape.batch)})
+
+    def timings(found: Mapping[str, Record]) -> Timings:
+        batches = {variant: found[str(variant)].facts.get("batch") for variant in variants}
+        return Timings(
+            {
+                variant: Entry(step_of(loop, variant), arguments(batch), check, {"batch": batch})
+                for variant, batch in batches.items()
+                if batch
+            }
         )
-        for variant, r in zip(variants, found, strict=True)
-        if r.status == "ok"
-    }
-    return bench.compare(fitting) + [record for record in found if record.status != "ok"]
+
+    return Staged(Jobs({variant: Job(partial(search, variant)) for variant in variants}), timings)

@@ -8,17 +8,23 @@ import jax
 from loopcost.codegen.cards import CARDS
 from loopcost.codegen.explain import explain
 from loopcost.codegen.explanation import Explanation
-from loopcost.measure.bench import Bench, Job
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import _compiled
-from loopcost.study.experiments._scans import DEFAULT, PLAIN, STOCK, unrolled, workload
+from loopcost.study.experiments import Job, Jobs, _compiled
+from loopcost.study.experiments._scans import workload
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads.strategies import strategy
+from loopcost.workloads.catalogue import (
+    DEFAULT,
+    PLAIN,
+    STOCK,
+    having,
+    strategy,
+    unrolled,
+)
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    hoisted = Variant(DEFAULT.family, hoist=True)
+    hoisted = having(DEFAULT, hoist=True)
     stencil = [unrolled(v, k) for v in (PLAIN, DEFAULT) for k in (1, 4, 8)]
     wanted = [
         ("T4", "scalar_map", 10_000, [PLAIN]),
@@ -31,10 +37,10 @@ def points(plan: Plan) -> Iterator[Point]:
         yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
-def measure(bench: Bench, card: str, loop: str, n: int, variants: list[Variant]) -> list[Record]:
+def work(plan: Plan, card: str, loop: str, n: int, variants: list[Variant]) -> Jobs:
     make_step, args = workload(loop, n)
 
-    def work(variant: Variant) -> Record:
+    def run(variant: Variant) -> Record:
         step = make_step(strategy(variant))
         if card != "CPU":
             found = explain(step, *args, card=card)
@@ -44,5 +50,5 @@ def measure(bench: Bench, card: str, loop: str, n: int, variants: list[Variant])
         flops = Explanation(CARDS["H100"], hlo, 0, 0, 0, 0).flops
         return Record("", facts={"flops": flops, "hlo_lines": hlo.count("\n")})
 
-    jobs = {v: Job(make_step(strategy(v)), args, partial(work, v)) for v in variants}
-    return bench.attempt_all(jobs, "compiled")
+    jobs = {v: Job(partial(run, v), make_step(strategy(v)), args) for v in variants}
+    return Jobs(jobs, "compiled")

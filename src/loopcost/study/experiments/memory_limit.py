@@ -1,6 +1,6 @@
 """`memory=`, against the memory that the compiler then assigns."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,12 @@ from jax import lax
 
 from loopcost.codegen.explain import explain
 from loopcost.loops.scan import scan
-from loopcost.measure.bench import Bench, Job
+from loopcost.measure.program import build
 from loopcost.measure.records import Record
-from loopcost.measure.timing import build
-from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import PLAIN, workload
+from loopcost.study.experiments import Job, Jobs, Staged
+from loopcost.study.experiments._scans import workload
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
+from loopcost.workloads.catalogue import DEFAULT, PLAIN, having
 from loopcost.workloads.loop import Scan
 from loopcost.workloads.strategies import counting
 
@@ -37,7 +37,7 @@ def points(plan: Plan) -> Iterator[Point]:
             yield Point({"card": card, **loop}, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
 
 
-def measure(bench: Bench, card: str, **size: Any) -> list[Record]:
+def work(plan: Plan, card: str, **size: Any) -> Staged:
     loop = workload(**size)
 
     def held(scan: Scan) -> int:
@@ -54,15 +54,13 @@ def measure(bench: Bench, card: str, **size: Any) -> list[Record]:
             facts["passes"] = len(calls) / size["n"]
         return Record("", temp_bytes=held(limited), facts=facts)
 
-    def job(scan: Scan, work: Callable[[], Record]) -> Job:
-        return Job(loop.make_step(scan), loop.args, work)
+    def limited(found: Mapping[str, Record]) -> Jobs:
+        plain_bytes, jobs = found[str(PLAIN)].temp_bytes or 0, {}
+        for share in SHARES if plain_bytes else ():
+            limit = int(share * plain_bytes)
+            step = loop.make_step(partial(scan, memory=limit))
+            jobs[having(DEFAULT, share=share)] = Job(partial(within, limit), step, loop.args)
+        return Jobs(jobs, "compiled")
 
-    (plain,) = bench.attempt_all(
-        {PLAIN: job(lax.scan, lambda: Record("", temp_bytes=held(lax.scan)))}, "compiled"
-    )
-    limits = {share: int(share * plain.temp_bytes) for share in SHARES if plain.temp_bytes}
-    jobs = {
-        Variant("loopcost.scan", share=s): job(partial(scan, memory=limit), partial(within, limit))
-        for s, limit in limits.items()
-    }
-    return [plain, *bench.attempt_all(jobs, "compiled")]
+    plain = Job(lambda: Record("", temp_bytes=held(lax.scan)), loop.make_step(lax.scan), loop.args)
+    return Staged(Jobs({PLAIN: plain}, "compiled"), limited)

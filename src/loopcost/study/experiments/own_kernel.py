@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from loopcost.measure.agreement import AgreesWithFirst, coarsest_dtype
-from loopcost.measure.arguments import Arguments
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import Record
+import jax
+
+from loopcost.measure.arguments import Arguments, Outcome
+from loopcost.measure.bench import Entry
+from loopcost.measure.contest import Contest
 from loopcost.measure.variant import Variant
 from loopcost.study import user_file
+from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import tile
 
@@ -35,15 +37,11 @@ def points(plan: Plan) -> Iterator[Point]:
     sweeps = [("unroll", sizes[-1], unrolled), *(("length", T, rolled) for T in sizes)]
     for sweep, T, variants in sweeps:
         params = {"sweep": sweep, "T": T, "kernel": _Reference(plan.kernel), "variants": variants}
-        yield Point(params, Priority.HEADLINE)
+        yield Point(params, Priority.KERNEL_CURVES)
 
 
-def measure(
-    bench: Bench, sweep: str, T: int, kernel: _Reference, variants: list[Variant]
-) -> list[Record]:
-    build, check = user_file.load(kernel.text), AgreesWithFirst()
-    entries: dict[Variant, Entry] = {}
-    used = set()
+def work(plan: Plan, sweep: str, T: int, kernel: _Reference, variants: list[Variant]) -> Timings:
+    build, used = user_file.load(kernel.text), set()
 
     def loop_of(variant: Variant) -> Callable[..., object]:
         def loop(
@@ -55,22 +53,20 @@ def measure(
 
         return loop
 
-    def entry(variant: Variant) -> Entry:
-        function, args = build(loop_of(variant), T)
-        arguments = Arguments(args)
-        check.dtype = coarsest_dtype(arguments.data)
+    built = {variant: build(loop_of(variant), T) for variant in variants}
+    # Every variant gets the first one's arguments, in case the reader draws them at random.
+    arguments = Arguments(built[variants[0]][1])
+    contest = Contest(arguments)
 
-        def checked(output: object) -> dict[str, float]:
+    def entry(variant: Variant) -> Entry:
+        flat = arguments.flat(built[variant][0])
+
+        def using_the_loop(*data: jax.Array) -> Outcome:
+            outcome = flat(*data)
             if variant not in used:
                 raise ValueError("the kernel never calls the loop that it is given")
-            return check(output)
+            return outcome
 
-        # Every variant gets the first one's arguments, in case the reader draws them at random.
-        first = next(iter(entries.values()), None)
-        return Entry(
-            arguments.flat(function), first.args if first else arguments.on_device(), checked
-        )
+        return contest.entry(using_the_loop)
 
-    for variant in variants:
-        entries[variant] = entry(variant)
-    return bench.compare(entries)
+    return Timings({variant: entry(variant) for variant in variants})

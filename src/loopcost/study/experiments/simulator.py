@@ -8,20 +8,22 @@ import jax
 from loopcost.loops.scan import scan
 from loopcost.loops.with_scan import with_scan
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import Record
-from loopcost.study.experiments._scans import STOCK
+from loopcost.measure.bench import Entry
+from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
+from loopcost.workloads.catalogue import (
+    STOCK,
+    strategy,
+)
 from loopcost.workloads.recurrent import random_array
 from loopcost.workloads.small import simulate
-from loopcost.workloads.strategies import strategy
 
 
 def points(plan: Plan) -> Iterator[Point]:
     yield Point({"n": plan.pick(20, 100, 100)}, Priority.MAIN, side_by_side=True)
 
 
-def measure(bench: Bench, n: int) -> list[Record]:
+def work(plan: Plan, n: int) -> Timings:
     loss = partial(simulate, frames=n, steps=n)
     losses: dict[str, Callable[..., jax.Array]] = {
         "as written": loss,
@@ -30,4 +32,4 @@ def measure(bench: Bench, n: int) -> list[Record]:
         "with_scan, memory=200 kB": with_scan(loss, partial(scan, memory="200 kB")),
     }
     args, check = (0.5, random_array(0, 1024)), AgreesWithFirst()
-    return bench.compare({name: Entry(jax.grad(f), args, check) for name, f in losses.items()})
+    return Timings({name: Entry(jax.grad(f), args, check) for name, f in losses.items()})

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
-from loopcost.study.experiments._scans import PLAIN, scans, unrolled, workload
+from loopcost.study.experiments import Timings
+from loopcost.study.experiments._scans import scans, workload
 from loopcost.study.plan import Plan, Point, Priority
+from loopcost.workloads.catalogue import (
+    PLAIN,
+    unrolled,
+)
 
 LENGTHS = {
     "scalar_map": (2500, 10_000, 40_000),
@@ -30,5 +33,5 @@ def points(plan: Plan) -> Iterator[Point]:
             yield Point(params, Priority.SMALL_LOOPS, side_by_side=True)
 
 
-def measure(bench: Bench, loop: str, n: int, unrolls: list[int]) -> list[Record]:
-    return bench.compare(scans(workload(loop, n), [unrolled(PLAIN, k) for k in (1, *unrolls)]))
+def work(plan: Plan, loop: str, n: int, unrolls: list[int]) -> Timings:
+    return Timings(scans(workload(loop, n), [unrolled(PLAIN, k) for k in (1, *unrolls)]))

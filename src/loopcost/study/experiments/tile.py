@@ -1,6 +1,5 @@
 """The tile kernel, timed on the device at hand: compiled on a GPU, and else interpreted."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -9,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from loopcost.measure import machine
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.records import Record
+from loopcost.measure.bench import Entry
+from loopcost.measure.large_array import LargeArray
 from loopcost.measure.variant import Variant
+from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import tile, tile_answer
 from loopcost.workloads.mosaic import mosaic_kernel
@@ -25,7 +24,6 @@ REWRITTEN, SCALAR, COPY = map(Variant, ("float32 scalar carry", "scalar carry", 
 MAIN_CONTROLS = [*BOTH_LOOPS, Variant("fori_loop from tile"), SCALAR, REWRITTEN, COPY]
 CONTROLS = [*map(Variant, tile.PROGRAMS), Variant("fori_loop", unroll=2)]
 KERNELS = {"Triton": tile.triton_kernel, "Mosaic GPU": mosaic_kernel}
-LEAST_CAPABILITY = 8.0
 
 
 def unrolled(factors: Iterable[int], steps: int) -> list[Variant]:
@@ -98,9 +96,9 @@ def points(plan: Plan) -> Iterator[Point]:
         (1, 3), every[::2], (1, 2, 4, 16, 64) if plan.gpu else every
     )
     yield point(
-        "unroll", T, [BOTH_LOOPS[0], *unrolled(factors, tiling.steps(T))], Priority.HEADLINE
+        "unroll", T, [BOTH_LOOPS[0], *unrolled(factors, tiling.steps(T))], Priority.KERNEL_CURVES
     )
-    yield from (against_length(size, Priority.HEADLINE) for size in reversed(sizes))
+    yield from (against_length(size, Priority.KERNEL_CURVES) for size in reversed(sizes))
     if plan.profile == "smoke":
         return
     controls = point("controls", T, CONTROLS, Priority.CONTROLS)
@@ -119,8 +117,8 @@ def points(plan: Plan) -> Iterator[Point]:
         yield from (against_length(sizes[-1], Priority.REST, repeat) for repeat in (1, 2))
 
 
-def measure(
-    bench: Bench,
+def work(
+    plan: Plan,
     sweep: str,
     T: int,
     batch: int,
@@ -129,13 +127,11 @@ def measure(
     variants: list[Variant],
     part: int = 0,
     **sizes: int,
-) -> list[Record]:
-    machine.require_capability(LEAST_CAPABILITY, f"Pallas's {backend} back end")
-    interpret, tiling = not bench.gpu, Tiling(**sizes)
+) -> Timings:
+    plan.require_pallas(backend)
+    interpret, tiling = not plan.gpu, Tiling(**sizes)
     shape = (batch, T, tiling.columns)
-    needs_bytes = 2 * math.prod(shape) * jnp.dtype(dtype).itemsize
-    draw = partial(tile.normal_input, shape, dtype)
-    x = None if sweep == "protocol" else bench.make(draw, needs_bytes, "X and its output")
+    x = None if sweep == "protocol" else LargeArray(partial(tile.normal_input, shape, dtype), 2)
 
     def kernel(variant: Variant, x: jax.Array) -> jax.Array:
         return KERNELS[backend](tile.program(variant), interpret, tiling)(x)
@@ -147,7 +143,7 @@ def measure(
             tile_answer.check(variant, twin, jax.jit(partial(kernel, variant))(twin), tiling)
         if x is None:
             return {"overflow": float(np.mean(~np.isfinite(np.float32(output))))}
-        return tile_answer.check(variant, x, output, tiling)
+        return tile_answer.check(variant, x.array, output, tiling)
 
     def entry(variant: Variant) -> Entry:
         run = partial(kernel, variant)
@@ -156,4 +152,4 @@ def measure(
         return Entry(function, (argument,), partial(check, variant), {"interpreted": interpret})
 
     timed = sweep != "overflow" and not (interpret and backend == "Mosaic GPU")
-    return bench.compare({variant: entry(variant) for variant in variants}, timed)
+    return Timings({variant: entry(variant) for variant in variants}, timed)

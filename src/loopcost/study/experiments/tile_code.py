@@ -6,10 +6,8 @@ from functools import partial
 
 import jax
 
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import _compiled
+from loopcost.study.experiments import Jobs, _compiled
 from loopcost.study.experiments import tile as timed
 from loopcost.study.experiments.tile import BOTH_LOOPS, REWRITTEN
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
@@ -49,8 +47,8 @@ def points(plan: Plan) -> Iterator[Point]:
         yield point("mosaic", "H100", T, [*timed.MAIN_CONTROLS, *more], backend="Mosaic GPU")
 
 
-def measure(
-    bench: Bench,
+def work(
+    plan: Plan,
     sweep: str,
     card: str,
     T: int,
@@ -59,7 +57,7 @@ def measure(
     dtype: str,
     variants: list[Variant],
     **sizes: int,
-) -> list[Record]:
+) -> Jobs:
     tiling = tile.Tiling(**sizes)
     x = jax.ShapeDtypeStruct((batch, T, tiling.columns), dtype)
 
@@ -67,4 +65,4 @@ def measure(
         return timed.KERNELS[backend](tile.program(variant), False, tiling)(x)
 
     jobs = {v: _compiled.kernel(card, partial(kernel, v), x) for v in variants}
-    return bench.attempt_all(jobs, "compiled")
+    return Jobs(jobs, "compiled")

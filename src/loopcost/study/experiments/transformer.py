@@ -1,86 +1,115 @@
 """Whole training steps of the Universal Transformer, against depth and against unroll."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench
-from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import (
-    DEFAULT,
-    EQUINOX,
-    GPU_PART,
-    PLAIN,
-    PYTHON,
-    STOCK,
+from loopcost.study.experiments import Timings
+from loopcost.study.experiments._scans import GPU_PART, scans
+from loopcost.study.experiments._transformers import (
+    DEEP_N,
+    FEW_FOR_LAYERS,
+    FOR_LAYERS,
+    FOR_ONE_BLOCK,
+    ROLLED_FOR_LAYERS,
+    ROLLED_FOR_ONE_BLOCK,
+    SCRIPT_N,
+    THREAD_N,
+    Size,
+    against_unroll,
+    at_depth,
     depths,
-    scans,
-    transformer_size,
-    unrolled,
+    layered_size,
+    layers_of,
+    one_block_size,
+    training,
 )
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import transformer
-
-LOOPS = [PLAIN, EQUINOX, STOCK, DEFAULT]
-THREAD_STRATEGIES = [PLAIN, unrolled(PLAIN, 2), EQUINOX, PYTHON]
-STRATEGIES = [*THREAD_STRATEGIES, STOCK, DEFAULT]
+from loopcost.workloads.catalogue import DEFAULT, EQUINOX, LAYER, PLAIN, PYTHON, STOCK
+from loopcost.workloads.shapes import Shape
 
 
-def against_unroll(families: list[Variant], factors: tuple[int, ...], n: int) -> list[Variant]:
-    return [unrolled(v, k) for v in families for k in sorted({1, *(min(k, n) for k in factors)})]
+def _point(
+    plan: Plan,
+    size: Size,
+    sweep: str,
+    n: int,
+    variants: Iterable[Variant],
+    priority: Priority = Priority.SCAN_CURVES,
+    repeat: int = 0,
+) -> Point:
+    params = {"sweep": sweep, "n": n, **size, "devices": plan.devices}
+    params["variants"] = list(dict.fromkeys(variants))
+    return Point(params, priority, repeat, side_by_side=True)
+
+
+def _smoke(plan: Plan, size: Size, variants: list[Variant]) -> Iterator[Point]:
+    point, lengths = partial(_point, plan, size), depths(plan, (2, 3))
+    yield point("unroll", max(lengths), against_unroll([PLAIN], plan.unrolls or (2,), max(lengths)))
+    yield from (point("depth", n, variants) for n in lengths)
+
+
+def _with_layers(plan: Plan) -> Iterator[Point]:
+    """The depth of the launch script comes first, and most of its builds serve both curves."""
+    point = partial(_point, plan, layered_size(plan))
+    first, *others = depths(plan, (SCRIPT_N, THREAD_N))
+    variants = FOR_LAYERS if plan.full else FEW_FOR_LAYERS
+    yield point("depth", first, at_depth(variants, first))
+    families = [PLAIN, STOCK, LAYER, EQUINOX] if plan.full else [PLAIN, STOCK, LAYER]
+    factors = plan.unrolls or plan.pick((), (2,), (2, min(first, SCRIPT_N)))
+    yield point("unroll", first, against_unroll(families, factors, first))
+    yield from (point("depth", n, at_depth(variants, n)) for n in others)
+    if plan.full and not plan.sizes and plan.gpu:
+        yield point("depth", DEEP_N, ROLLED_FOR_LAYERS, Priority.MAIN)
+    elif plan.full and not plan.sizes:
+        yield point("depth", DEEP_N, variants)
+
+
+def _one_block(plan: Plan) -> Iterator[Point]:
+    point = partial(_point, plan, one_block_size(plan, cpu_batch=4))
+    if plan.gpu:
+        # Each build takes about 20 s, so the shallowest depth serves both curves.
+        first, *deeper = depths(plan, (THREAD_N, 48))
+        more = against_unroll([PLAIN], plan.unrolls or (2,), first)
+        more += against_unroll([STOCK], plan.unrolls or (first,), first)
+        yield point("depth and unroll", first, FOR_ONE_BLOCK + more)
+        yield from (point("depth", n, ROLLED_FOR_ONE_BLOCK) for n in deeper)
+        if not plan.sizes:
+            swept = against_unroll(ROLLED_FOR_ONE_BLOCK, plan.unrolls or (4,), DEEP_N)
+            yield from point("depth", DEEP_N, FOR_ONE_BLOCK, Priority.MAIN).in_parts(GPU_PART)
+            yield from point("unroll", DEEP_N, swept, Priority.MAIN).in_parts(GPU_PART)
+            yield point("written out", 48, [PLAIN, PYTHON], Priority.REST)
+        return
+    lengths, n = depths(plan, plan.pick((), (3, 12), (3, 12, 48))), max(plan.sizes or [DEEP_N])
+    families = ROLLED_FOR_ONE_BLOCK if plan.full else [PLAIN, STOCK, DEFAULT]
+    factors = plan.unrolls or plan.pick((), (4,), (2, 4, n))
+    yield point("unroll", n, against_unroll(families, factors, n))
+    yield from (point("depth", n, FOR_ONE_BLOCK) for n in lengths)
+    for repeat in (1, 2) if plan.full else ():
+        yield point("depth", lengths[0], FOR_ONE_BLOCK, Priority.REST, repeat)
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    size = transformer_size(plan, cpu_batch=4) | {"devices": plan.devices}
-
-    def point(
-        sweep: str, n: int, variants: list[Variant], priority: Priority, repeat: int = 0
-    ) -> Point:
-        params = {"sweep": sweep, "n": n, **size, "variants": list(dict.fromkeys(variants))}
-        return Point(params, priority, repeat, side_by_side=True)
-
-    if plan.profile == "smoke":
-        lengths = depths(plan, (2, 3))
-        yield point(
-            "unroll",
-            max(lengths),
-            against_unroll([PLAIN], plan.unrolls or (2,), max(lengths)),
-            Priority.HEADLINE,
-        )
-        yield from (point("depth", n, [PLAIN, STOCK], Priority.HEADLINE) for n in lengths)
-    elif plan.gpu:
-        # Each build takes about 20 s, so the shallowest depth serves both curves.
-        first, *deeper = depths(plan, (3, 48))
-        more = against_unroll([PLAIN], plan.unrolls or (2,), first)
-        more += against_unroll([STOCK], plan.unrolls or (first,), first)
-        yield point("depth and unroll", first, STRATEGIES + more, Priority.HEADLINE)
-        yield from (point("depth", n, LOOPS, Priority.HEADLINE) for n in deeper)
-        if not plan.sizes:
-            yield from point("depth", 12, STRATEGIES, Priority.MAIN).in_parts(GPU_PART)
-            yield from point(
-                "unroll", 12, against_unroll(LOOPS, plan.unrolls or (4,), 12), Priority.MAIN
-            ).in_parts(GPU_PART)
-            yield point("written out", 48, [PLAIN, PYTHON], Priority.REST)
+    has_layers = layers_of(plan) > 1
+    if plan.profile == "smoke" and has_layers:
+        yield from _smoke(plan, layered_size(plan), [PLAIN, STOCK, LAYER])
+    elif plan.profile == "smoke":
+        yield from _smoke(plan, one_block_size(plan, cpu_batch=4), [PLAIN, STOCK])
     else:
-        lengths = depths(plan, plan.pick((), (3, 12), (3, 12, 48)))
-        n = max(plan.sizes or [12])
-        families = LOOPS if plan.full else [PLAIN, STOCK, DEFAULT]
-        yield point(
-            "unroll",
-            n,
-            against_unroll(families, plan.unrolls or plan.pick((), (4,), (2, 4, n)), n),
-            Priority.HEADLINE,
-        )
-        yield from (point("depth", n, STRATEGIES, Priority.HEADLINE) for n in lengths)
-        for repeat in (1, 2) if plan.full else ():
-            yield point("depth", lengths[0], STRATEGIES, Priority.REST, repeat)
+        yield from _with_layers(plan) if has_layers else _one_block(plan)
+    if plan.full and plan.layers is None:
+        # One block goes deep enough to show how a single loop's memory grows.
+        for point in _one_block(plan):
+            if point.priority.is_headline and point.params["sweep"] != "unroll":
+                yield Point(point.params, Priority.MAIN, side_by_side=True)
 
 
-def measure(
-    bench: Bench, sweep: str, devices: int, variants: list[Variant], part: int = 0, **size: Any
-) -> list[Record]:
-    shape = transformer.Shape(**size)
-    mesh = transformer.data_parallel(devices) if devices > 1 else None
+def work(
+    plan: Plan, sweep: str, devices: int, variants: list[Variant], part: int = 0, **size: Any
+) -> Timings:
+    shape = Shape(**size)
     check = AgreesWithFirst(shape.dtype, view=transformer.loss_and_gradient)
-    return bench.compare(scans(transformer.training(shape, mesh), variants, check))
+    return Timings(scans(training(shape, devices), variants, check))

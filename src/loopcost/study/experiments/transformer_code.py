@@ -1,80 +1,142 @@
-"""The transformer's training step at a GPU's size, compiled for an A100 and an H100."""
+"""The transformer's training step at a GPU's size, compiled for cards that need not be there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from loopcost.codegen.explain import explain
-from loopcost.measure.bench import Bench, Job
+from loopcost.codegen.explanation import Explanation
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import _compiled
-from loopcost.study.experiments._scans import (
+from loopcost.study.experiments import Job, Jobs, _compiled, _stacks
+from loopcost.study.experiments._transformers import (
+    DEEP_N,
+    FEW_FOR_LAYERS,
+    FOR_LAYERS,
+    FOR_ONE_BLOCK,
+    ROLLED_FOR_LAYERS,
+    ROLLED_FOR_ONE_BLOCK,
+    SCRIPT_N,
+    THREAD_N,
+    THREAD_STRATEGIES,
+    against_unroll,
+    at_depth,
+    depths,
+    has_authors_sizes,
+    layered_size,
+    layers_of,
+    one_block_size,
+    training,
+)
+from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
+from loopcost.workloads import layered, strategies
+from loopcost.workloads.catalogue import (
     DEFAULT,
     EQUINOX,
+    LAYER,
     PLAIN,
     PYTHON,
     STOCK,
-    depths,
-    transformer_size,
+    having,
+    step_of,
+    strategy,
     unrolled,
 )
-from loopcost.study.experiments.transformer import LOOPS, STRATEGIES, against_unroll
-from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads import transformer
-from loopcost.workloads.strategies import evaluations, strategy
+from loopcost.workloads.shapes import Shape
+
+HOPPERS = ("H100", "H200")
+NO_COND, NO_INNER_SCAN = "where for cond", "layers written out"
+"""The changes to the model that look for the cause."""
 
 
-def _variants(plan: Plan, n: int, lengths: list[int]) -> list[Variant]:
-    variants = list(LOOPS)
-    if n <= 12:
-        variants.append(PYTHON)
-    if n == lengths[0]:
-        variants = list(STRATEGIES)
-    if n == lengths[0] and plan.full:
-        merged = Variant(STOCK.family, prevent_cse=False)
-        variants += [unrolled(v, min(n, 3)) for v in (STOCK, merged, DEFAULT)]
-    if n == max(plan.sizes or [12]):
-        families = [PLAIN, EQUINOX, STOCK] if plan.full else [PLAIN]
-        variants += against_unroll(families, plan.unrolls or (2, 4), n)
-    return list(dict.fromkeys(variants))
+def _point(
+    plan: Plan, layers: int, card: str, n: int, variants: Iterable[Variant], **other: str
+) -> Point:
+    on_card = Plan.for_card(replace(plan, devices=1), card)
+    size = layered_size(on_card) if layers > 1 else one_block_size(on_card, cpu_batch=1)
+    params = {"card": card, "n": n, **size, **other}
+    params["variants"] = at_depth(dict.fromkeys(variants), n)
+    return Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
+
+
+def _shallow_block(plan: Plan, n: int) -> list[Variant]:
+    checkpointed = (STOCK, having(STOCK, prevent_cse=False), DEFAULT) if plan.full else ()
+    return [*FOR_ONE_BLOCK, *(unrolled(variant, min(n, 3)) for variant in checkpointed)]
+
+
+def _one_block(plan: Plan) -> Iterator[Point]:
+    lengths = depths(plan, plan.pick((), (THREAD_N,), (THREAD_N, DEEP_N, 48)))
+    for n in lengths:
+        variants = _shallow_block(plan, n) if n == lengths[0] else [*ROLLED_FOR_ONE_BLOCK, PYTHON]
+        if n == max(plan.sizes or [DEEP_N]):
+            families = [PLAIN, EQUINOX, STOCK] if plan.full else [PLAIN]
+            variants += against_unroll(families, plan.unrolls or (2, 4), n)
+        yield _point(plan, 1, "H100", n, variants)
+    if plan.full:
+        yield _point(plan, 1, "A100", lengths[0], FOR_ONE_BLOCK)
+
+
+def _with_layers(plan: Plan) -> Iterator[Point]:
+    """First come the points that a Hopper card would measure first, and so could score."""
+    point = partial(_point, plan, layers_of(plan))
+    first, *others = depths(plan, plan.pick((), (SCRIPT_N,), (SCRIPT_N, THREAD_N)))
+    variants = FOR_LAYERS if plan.full else FEW_FOR_LAYERS
+    factors = plan.unrolls or plan.pick((), (2,), (2, min(first, SCRIPT_N)))
+    yield point("H100", first, variants + against_unroll([PLAIN, STOCK, LAYER], factors, first))
+    if plan.full:
+        yield point("H200", first, variants)
+    for card in HOPPERS if plan.full and plan.layers is None else ():
+        yield _point(plan, 1, card, THREAD_N, _shallow_block(plan, THREAD_N))
+    yield from (point("H100", n, variants) for n in others)
+    if plan.full:
+        yield from (point("A100", n, variants) for n in (first, *others))
+    if plan.full and not plan.resized:
+        cause = partial(point, "A100", sweep="cause")
+        yield cause(SCRIPT_N - 1, [PLAIN, unrolled(PLAIN, 2), PYTHON])  # No step is left over.
+        yield cause(SCRIPT_N, THREAD_STRATEGIES, change=NO_COND)
+        yield cause(SCRIPT_N, THREAD_STRATEGIES, change=NO_INNER_SCAN)
+        yield point("H100", DEEP_N, ROLLED_FOR_LAYERS)
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    def point(card: str, n: int, variants: list[Variant], **other: object) -> Point:
-        size = transformer_size(Plan.for_card(replace(plan, devices=1), card), cpu_batch=1)
-        params = {"card": card, "n": n, **size, **other, "variants": variants}
-        return Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
-
-    lengths = depths(plan, plan.pick((), (3,), (3, 12, 48)))
     if plan.full or (plan.resized and plan.profile == "quick"):
-        yield from (point("H100", n, _variants(plan, n, lengths)) for n in lengths)
-    if plan.full:
-        yield point("A100", lengths[0], STRATEGIES)
-    if plan.full and not plan.resized:
-        # The thread names no size. These go from narrow to wide, with a batch that fills the card.
-        for width, length, batch in ((256, 512, 128), (1024, 512, 128), (4096, 128, 64)):
-            size = {"width": width, "length": length, "batch": batch}
-            yield point("H100", 3, [PLAIN, EQUINOX], sweep="sizes", **size)
+        yield from _with_layers(plan) if layers_of(plan) > 1 else _one_block(plan)
 
 
-def measure(
-    bench: Bench, card: str, variants: list[Variant], sweep: str = "", **size: Any
-) -> list[Record]:
-    shape = transformer.Shape(**size)
-    loop = transformer.training(shape)
+def _with_equinox_trips(found: Explanation, n: int, inner: int) -> Explanation:
+    """Equinox's backward loop advances or reverses on each trip, for a count that no compiler
+    knows. It is found by running a tiny loop of the same length."""
+    chunks, rest = divmod(n, min(inner, n))
+    loops = [i for i, part in enumerate(found.parts) if part.kind == "loop" and part.trips is None]
+    trips = {}
+    # Steps that `inner` leaves over have a scan of their own, which is reversed first.
+    for place, length in zip(reversed(loops), [chunks, rest], strict=False):
+        loop = found.parts[place]
+        trips[loop.name] = strategies.evaluations(strategy(EQUINOX), length) - length
+        for part in found.parts[place + 1 :]:
+            if part.depth <= loop.depth:
+                break
+            if part.kind == "branch" and part.depth == loop.depth + 1:
+                trips[part.name] = length
+    return found.with_trips(trips)
 
-    def work(variant: Variant) -> Record:
-        found = explain(loop.make_step(strategy(variant)), *loop.args, card=card)
-        unknown = [part for part in found.parts if part.trips is None]
-        if sum(part.kind == "loop" for part in unknown) == 1:
-            # Equinox's backward loop takes a step on each trip, and reverses one on some.
-            inner = int(variant.options.get("inner", 1))
-            counts = {"loop": (evaluations(strategy(variant), shape.n) - shape.n) // inner}
-            counts["branch"] = shape.n // inner
-            found = found.with_trips({part.name: counts[part.kind] for part in unknown})
-        return _compiled.record(found)
 
-    jobs = {v: Job(loop.make_step(strategy(v)), loop.args, partial(work, v)) for v in variants}
-    return bench.attempt_all(jobs, "compiled")
+def work(
+    plan: Plan, card: str, variants: list[Variant], sweep: str = "", change: str = "", **size: Any
+) -> Jobs:
+    shape = Shape(**size)
+    loop = layered.training(shape, cond=False) if change == NO_COND else training(shape)
+    if change == NO_INNER_SCAN:
+        loop = loop._replace(make_step=partial(loop.make_step, layer_scan=strategies.python_loop))
+
+    def run(variant: Variant, step: Callable[..., object]) -> Record:
+        found = explain(step, *loop.args, card=card)
+        if variant.family == EQUINOX.family:
+            found = _with_equinox_trips(found, shape.n, int(variant.options.get("inner", 1)))
+        # Stacks are known by their shapes, which at other sizes could be those of anything.
+        stacks = _stacks.facts(found.hlo, shape) if has_authors_sizes(shape) else {}
+        return _compiled.record(found, **stacks)
+
+    steps = {variant: step_of(loop, variant) for variant in variants}
+    return Jobs({v: Job(partial(run, v, s), s, loop.args) for v, s in steps.items()}, "compiled")

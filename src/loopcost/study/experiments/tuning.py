@@ -1,22 +1,23 @@
 """`tune`'s advice, with and without a tight memory limit, scored by an exhaustive search."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 from loopcost.loops.setting import Setting
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments._scans import scans, transformer_size, workload
+from loopcost.study.experiments import Job, Jobs, Staged, Timings
+from loopcost.study.experiments._scans import scans, workload
+from loopcost.study.experiments._transformers import one_block_size
 from loopcost.study.experiments.small_loops import LENGTHS, usual_length
 from loopcost.study.plan import Plan, Point
 from loopcost.tuning.advice import Advice
 from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK
 from loopcost.tuning.search import tune
 
+FREE, LIMITED = "advice", "advice within a limit"
 TIGHT = {"row_updates": 1.5, "scalar_map": 1.0}
 """The limit over plain scan's memory, for the loops that checkpoints cannot take to a quarter."""
 
@@ -37,7 +38,7 @@ def points(plan: Plan) -> Iterator[Point]:
             {
                 "loop": "transformer",
                 "n": 6,
-                **transformer_size(plan, cpu_batch=2),
+                **one_block_size(plan, cpu_batch=2),
                 "budget": 60,
                 "exhaustive": True,
             },
@@ -76,20 +77,25 @@ def _record(advice: Advice) -> Record:
     return Record("", temp_bytes=best.temp_bytes if best else None, facts=facts)
 
 
-def measure(bench: Bench, budget: float, exhaustive: bool, **size: Any) -> list[Record]:
+def work(plan: Plan, budget: float, exhaustive: bool, **size: Any) -> Staged:
     loop = workload(**size)
 
-    def advised(limit: float | None) -> Record:
-        return _record(
-            tune(loop.make_step, *loop.args, memory=limit, budget=budget, progress=False)
-        )
+    def advice(label: str, limit: float | None) -> Jobs:
+        def run() -> Record:
+            return _record(
+                tune(loop.make_step, *loop.args, memory=limit, budget=budget, progress=False)
+            )
 
-    free = bench.attempt("advice", partial(advised, None))
-    limit = TIGHT.get(size["loop"], 0.25) * (free.facts.get("plain_bytes") or 0)
-    records = [free, bench.attempt("advice within a limit", partial(advised, limit))]
-    picks = [
-        Setting(**record.facts["setting"]) for record in records if record.facts.get("setting")
-    ]
-    settings = [PLAIN, *picks, *(grid(size["n"]) if exhaustive else [])]
-    variants = [Variant(setting.family, **setting.options) for setting in settings]
-    return records + bench.compare(scans(loop, variants, AgreesWithFirst(size.get("dtype"))))
+        return Jobs({label: Job(run)}, alone=True)
+
+    def within_a_limit(free: Mapping[str, Record]) -> Staged:
+        limit = TIGHT.get(size["loop"], 0.25) * (free[FREE].facts.get("plain_bytes") or 0)
+        return Staged(advice(LIMITED, limit), lambda limited: scored(free[FREE], limited[LIMITED]))
+
+    def scored(*advised: Record) -> Timings:
+        picks = [Setting(**r.facts["setting"]) for r in advised if r.facts.get("setting")]
+        settings = [PLAIN, *picks, *(grid(size["n"]) if exhaustive else [])]
+        variants = [Variant(setting.family, **setting.options) for setting in settings]
+        return Timings(scans(loop, variants, AgreesWithFirst(size.get("dtype"))))
+
+    return Staged(advice(FREE, None), within_a_limit)

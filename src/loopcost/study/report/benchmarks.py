@@ -11,9 +11,9 @@ from loopcost import shipped
 from loopcost.measure import store, table
 from loopcost.measure.comparison import Comparison
 from loopcost.measure.units import format_bytes
-from loopcost.study import standings
-from loopcost.study.select import MissingError, leading, one
-from loopcost.study.show import markdown, notice, plain, source, told
+from loopcost.study.analysis import standings
+from loopcost.study.analysis.select import MissingError, leading, one
+from loopcost.study.display.show import markdown, notice, plain, source, told
 
 INTRODUCTION = """# Benchmarks
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 
 from loopcost import shipped
-from loopcost.study import evidence, predictions
+from loopcost.study.analysis import evidence, predictions
 from loopcost.study.report import benchmarks, build, page
 
 _QUOTED = re.compile(r"(?<=<!-- )(\S+) -->\n.*?(?=<!-- /\1 -->)", re.DOTALL)

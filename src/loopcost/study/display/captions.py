@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from loopcost.study import evidence
+from loopcost.study.analysis import evidence
 
 
 def _of_a_run(rows: pd.DataFrame) -> str:
@@ -23,7 +23,7 @@ def _of_a_run(rows: pd.DataFrame) -> str:
 
 def _age(rows: pd.DataFrame) -> str:
     """Nothing, if today's code makes the very programs that were measured."""
-    verdicts = evidence.verdicts(rows)
+    verdicts = evidence.commits_by_verdict(rows)
 
     def at(commits: set[str]) -> str:
         named = " and ".join(sorted(filter(None, commits)))
@@ -31,7 +31,9 @@ def _age(rows: pd.DataFrame) -> str:
 
     if "changed" in verdicts:
         return f", {at(verdicts['changed'])}, and the program has changed since"
-    return f", {at(verdicts['unchecked'])}" if "unchecked" in verdicts else ""
+    if "unchecked" in verdicts:
+        return f", {at(verdicts['unchecked'])}, not checked against today's code"
+    return ""
 
 
 def source(rows: pd.DataFrame) -> str:

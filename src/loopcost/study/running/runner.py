@@ -2,29 +2,34 @@
 
 import math
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 from itertools import groupby, takewhile
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
-from loopcost.measure import machine, store
-from loopcost.measure.store import StoredPoint
+from loopcost.measure import machine, store, verdicts
+from loopcost.measure.machine import Machine
+from loopcost.measure.records import CONTROL, WHOLE_POINT
+from loopcost.measure.store import Identity, StoredPoint
+from loopcost.measure.timing import Effort
 from loopcost.measure.writer import MadeOtherwiseError, Writer, writing
-from loopcost.study import fingerprint, plan, provenance
+from loopcost.study import fingerprint
 from loopcost.study.parameters import Parameters
-from loopcost.study.plan import Plan, Task
-from loopcost.study.supervisor import OutOfBudgetError, Supervisor
+from loopcost.study.plan import EFFORTS, NARROWING_S, SEED, Plan
+from loopcost.study.running import retracing
+from loopcost.study.running.messages import Measure
+from loopcost.study.running.schedule import Task, experiment_names, schedule
+from loopcost.study.running.supervisor import OutOfBudgetError, Supervisor
 
 STOPPING_S = 0.5
 FAILURES = ("wrong", "out of memory", "timed out", "crashed", "failed")
 """The statuses that `retry` measures again."""
+NARROWING_SHARE = 0.5
+"""Of a headline point's share of the budget. The rest is for its builds and its pilot."""
 
 
 class NothingMeasuredError(Exception):
@@ -35,35 +40,28 @@ class NoProgressError(NothingMeasuredError):
     """The budget ended before any point did."""
 
 
-def _names(only: Iterable[str]) -> list[str]:
-    modules = map(plan.experiment, only or plan.experiment_names())
-    return list(dict.fromkeys(module.__name__.rpartition(".")[2] for module in modules))
-
-
-def _machine(supervisor: Supervisor) -> dict[str, Any]:
-    greeting = supervisor.describe()
-    if greeting["unused_card"] and supervisor.parameters.device == "auto":
+def _machine(supervisor: Supervisor) -> Machine:
+    described = supervisor.describe()
+    if described.unused_card and supervisor.parameters.device == "auto":
         print(
-            f"WARNING: this machine has an {greeting['unused_card']}, but JAX IS USING THE CPU. "
+            f"WARNING: this machine has an {described.unused_card}, but JAX IS USING THE CPU. "
             "Install loopcost's cuda extra (cuda12 for drivers before 580), and unset "
             "JAX_PLATFORMS; or choose the device 'cpu' to measure there on purpose.",
             file=sys.stderr,
             flush=True,
         )
-    return dict(greeting["machine"])
+    return described.machine
 
 
 def dry_run(
     parameters: Parameters, only: Iterable[str], headline: bool, card: str | None
 ) -> Sequence[Task]:
     """The points in order, for a card or else for this machine."""
+    names = experiment_names(only)
     if card:
-        return plan.schedule(_names(only), Plan.for_card(parameters, card), headline)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Supervisor(parameters, Path(folder, store.LOG), math.inf)) as supervisor,
-    ):
-        return plan.schedule(_names(only), Plan.on(parameters, _machine(supervisor)), headline)
+        return schedule(names, Plan.for_card(parameters, card), headline)
+    with closing(Supervisor(parameters)) as supervisor:
+        return schedule(names, Plan.on(parameters, _machine(supervisor)), headline)
 
 
 def measure(
@@ -87,8 +85,8 @@ def measure(
     """
     if not budget_s > 0:
         raise ValueError(f"the budget must be a positive number of seconds, not {budget_s}")
-    started, names = time.monotonic() if started is None else started, _names(only)
-    plan.schedule(names, Plan(**asdict(parameters)))  # Refuses what cannot work, before any work.
+    started, names = time.monotonic() if started is None else started, experiment_names(only)
+    schedule(names, Plan(**asdict(parameters)))  # Refuses what cannot work, before any work.
     deadline = started + budget_s - STOPPING_S
     with (
         writing(folder) as writer,
@@ -96,39 +94,54 @@ def measure(
     ):
         found, commit = _machine(supervisor), machine.commit()
         on_machine = Plan.on(parameters, found)
-        tasks = plan.schedule(names, on_machine, headline)
+        tasks = schedule(names, on_machine, headline)
         names = list(dict.fromkeys(task.experiment for task in tasks))
-        header = {"profile": parameters.profile, "seed": plan.SEED, "commit": commit}
+        header = {"profile": parameters.profile, "seed": SEED, "commit": commit}
         header |= {"machine": found, "experiments": dict.fromkeys(names, parameters.overrides)}
         sources = {name: fingerprint.of_experiment(name, parameters.kernel) for name in names}
+        checker = retracing.Checker(supervisor, verdicts.read(folder), lambda _: on_machine, report)
         try:
             finished = writer.begin(header)
-            asked_for = [point for point in finished if point.experiment in names]
-            _require_unchanged(folder, asked_for, supervisor, on_machine)
+            lacking = _check(writer, checker, [p for p in finished if p.experiment in names])
         except MadeOtherwiseError as error:
             if not afresh:
                 raise
             report(f"{error.cause}. Starting afresh; that run is now in {writer.set_aside()}.")
-            finished = writer.begin(header)
+            finished, lacking = writer.begin(header), set()
+        failed = {p.identity for p in finished if any(r.status in FAILURES for r in p.records)}
         visit = _Visit(writer, supervisor, on_machine, commit, sources, budget_s, started, report)
-        visit.run(tasks, {point.identity: point for point in finished}, retry)
+        stored = {point.identity: point for point in finished}
+        visit.run(tasks, stored, again=lacking | failed if retry else lacking)
 
 
-def _require_unchanged(
-    folder: Path, points: Sequence[StoredPoint], supervisor: Supervisor, on: Plan
-) -> None:
-    try:
-        found = provenance.verdicts(folder, points, partial(supervisor.retrace, on=on), on.kernel)
-    except OutOfBudgetError:
-        raise NoProgressError(
-            "the budget ended while the stored points were checked against the edited code; "
-            "run again to go on"
-        ) from None
-    if "changed" in found:
-        raise MadeOtherwiseError(
-            f"{folder} holds a run made otherwise (a program of {points[found.index('changed')]} "
-            "has changed since it was measured)"
-        )
+def _check(
+    writer: Writer, checker: retracing.Checker, points: Sequence[StoredPoint]
+) -> set[Identity]:
+    """Refuse to add to points whose programs have changed. Returns those that lack a variant."""
+    lacking = set()
+    for point in points:
+        try:
+            verdict = checker.verdict(point)
+        except OutOfBudgetError:
+            raise NoProgressError(
+                "the budget ended while the stored points were checked against the edited code; "
+                "run again to go on"
+            ) from None
+        writer.remember(retracing.entry(point, verdict))
+        if verdict == "changed":
+            raise MadeOtherwiseError(
+                f"{writer.folder} holds a run made otherwise (a program of {point} has changed "
+                "since it was measured)"
+            )
+        if verdict == "lacking":
+            lacking.add(point.identity)
+    return lacking
+
+
+def _lost(old: StoredPoint, new: StoredPoint) -> set[str]:
+    """The variants that worked in the earlier try of a point, and have now failed."""
+    failed = {record.variant for record in new.records} - new.worked
+    return (old.worked if WHOLE_POINT in failed else old.worked & failed) - {CONTROL}
 
 
 @dataclass
@@ -139,7 +152,7 @@ class _Visit:
     supervisor: Supervisor
     plan: Plan
     commit: str | None
-    sources: dict[str, str]
+    sources: dict[str, str | None]
     budget_s: float
     started: float
     report: Callable[[str], None]
@@ -153,11 +166,13 @@ class _Visit:
         return [name for name, tried in self.cut.items() if self.budget_s <= tried["budget_s"]]
 
     def run(
-        self, tasks: Sequence[Task], stored: dict[store.Identity, StoredPoint], retry: bool
+        self,
+        tasks: Sequence[Task],
+        stored: dict[Identity, StoredPoint],
+        again: Collection[Identity],
     ) -> None:
         def due(task: Task) -> bool:
-            point = stored.get(task.identity)
-            return point is None or (retry and any(r.status in FAILURES for r in point.records))
+            return task.identity not in stored or task.identity in again
 
         back = {name: place for place, name in enumerate(self._too_long(), 1)}
         todo = sorted(filter(due, tasks), key=lambda task: back.get(str(task), 0))
@@ -168,8 +183,11 @@ class _Visit:
         for done, task in enumerate(todo):
             start = time.monotonic()
             coming = self._built_with(task, todo[done + 1 :])
+            effort = self._effort(todo[done:])
             try:
-                records, conditions = self.supervisor.measure(task, self.plan, coming)
+                measured = self.supervisor.measure(
+                    Measure(task, self.plan, effort, coming, task.point.side_by_side)
+                )
             except OutOfBudgetError:
                 if not done:
                     self._send_back(task, start)
@@ -184,26 +202,46 @@ class _Visit:
                 task.point.repeat,
                 seconds,
                 self.commit,
-                records,
-                conditions,
+                measured.records,
+                measured.conditions,
                 finished=datetime.now(UTC).isoformat(timespec="seconds"),
                 harness=store.HARNESS,
                 source=self.sources[task.experiment],
             )
-            (self.writer.replace if task.identity in stored else self.writer.append)(point)
-            stored[task.identity] = point
+            self.report(f"[{done + 1}/{len(todo)}] {task} ({seconds} s)")
+            self._store(point, stored)
             if self.cut.pop(str(task), None):
                 self.writer.amend(cut=self.cut)
-            self.report(f"[{done + 1}/{len(todo)}] {task} ({seconds} s)")
-            for (status, detail), alike in groupby(records, attrgetter("status", "detail")):
-                if status != "ok":
-                    self.report(f"    {', '.join(r.variant for r in alike)}: {status}: {detail}")
         points = [stored[task.identity] for task in tasks if task.identity in stored]
         if not any(record.status == "ok" for point in points for record in point.records):
             raise NothingMeasuredError(
                 "nothing could be measured: "
                 + ("every variant failed" if tasks else "these experiments have no such points")
             )
+
+    def _effort(self, left: Sequence[Task]) -> Effort:
+        """For the first of the points that are left. The headline ones share the budget equally."""
+        effort = EFFORTS[self.plan.profile]
+        if not left[0].point.priority.is_headline:
+            return effort
+        sharing = sum(task.point.priority.is_headline for task in left)
+        share_s = (self.supervisor.deadline - time.monotonic()) / sharing
+        return replace(
+            effort, narrowing_s=min(NARROWING_S[self.plan.profile], NARROWING_SHARE * share_s)
+        )
+
+    def _store(self, point: StoredPoint, stored: dict[Identity, StoredPoint]) -> None:
+        for (status, detail), alike in groupby(point.records, attrgetter("status", "detail")):
+            if status != "ok":
+                self.report(f"    {', '.join(r.variant for r in alike)}: {status}: {detail}")
+        old = stored.get(point.identity)
+        # Times compare only within one try, so two tries cannot be merged.
+        if old and (lost := _lost(old, point)):
+            self.report(f"    The earlier try is kept, for {', '.join(sorted(lost))} worked in it.")
+            return
+        (self.writer.replace if old else self.writer.append)(point)
+        self.writer.remember(retracing.entry(point, "same"))
+        stored[point.identity] = point
 
     @staticmethod
     def _built_with(task: Task, later: Sequence[Task]) -> list[Task]:

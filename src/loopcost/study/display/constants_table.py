@@ -3,10 +3,11 @@
 import pandas as pd
 
 from loopcost.codegen.cards import card_named, card_of
-from loopcost.codegen.constants import NAMES, Constants, measured_by
+from loopcost.codegen.constants import NAMES, Constants
 from loopcost.measure import store
 from loopcost.measure.units import digits, format_seconds
-from loopcost.study import select
+from loopcost.study.analysis import select
+from loopcost.study.analysis.constants import measured_by
 
 
 def _written(name: str, value: float | None) -> str | None:

@@ -16,8 +16,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from loopcost.study import select, show
-from loopcost.study.standings import DEFAULT
+from loopcost.study.analysis import select
+from loopcost.study.analysis.standings import DEFAULT
+from loopcost.study.display import show
 from loopcost.tuning.display import COLOURS as SCAN_COLOURS
 
 # Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from loopcost.measure import table
-from loopcost.study import select
-from loopcost.study.select import MissingError, leading
+from loopcost.study.analysis import select
+from loopcost.study.analysis.select import MissingError, leading
 
 DEFAULT, ONE_LINE, TWO_LEVELS = "loopcost.scan", "jax.checkpoint", "two-level scan"
 WHILE, EQUINOX_WHILE = "loopcost.while_loop", "Equinox checkpointed"

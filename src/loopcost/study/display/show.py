@@ -11,8 +11,9 @@ from IPython.display import display
 
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
-from loopcost.study import captions, select
-from loopcost.study.select import MissingError
+from loopcost.study.analysis import select
+from loopcost.study.analysis.select import MissingError
+from loopcost.study.display import captions
 
 
 def plain(text: object) -> str:

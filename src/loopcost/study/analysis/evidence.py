@@ -10,9 +10,11 @@ from pathlib import Path
 import pandas as pd
 
 from loopcost import shipped
-from loopcost.measure import store, table
+from loopcost.measure import store, verdicts
 from loopcost.measure.store import Run, StoredPoint
-from loopcost.study import provenance
+from loopcost.measure.verdicts import Verdict
+from loopcost.study import fingerprint
+from loopcost.study.analysis import tidy
 
 _WITHOUT_MEANING = re.compile(r"\((R|TM)\)| Processor\b")
 """In the name of a CPU, which every caption repeats."""
@@ -69,7 +71,7 @@ def _added_up(runs: Iterable[Run], compiled_only: bool = False) -> list[dict[str
         about = {"run": newest.source, "folder": str(newest.run.folder), "when": newest.when}
         if "card" not in newest.point.params:
             about["device"] = _WITHOUT_MEANING.sub("", newest.run.header["machine"]["device"])
-        rows += [row | about for row in table.of_point(newest.run, dict(sorted(repeats.items())))]
+        rows += [row | about for row in tidy.of_point(newest.run, dict(sorted(repeats.items())))]
     return rows
 
 
@@ -80,21 +82,23 @@ def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     rows = [row | {"borrowed": False} for row in own]
     for row in _added_up(published, compiled_only=True) if folders else ():
         rows.append(row | {"run": f"published, {row['run']}", "borrowed": True})
-    _run_in.cache_clear()
-    return table.tidy(rows)
+    _verdicts_in.cache_clear()
+    return tidy.of_rows(rows)
 
 
 @cache
-def _run_in(folder: str) -> Run:
-    return store.read_runs(Path(folder))[0]
+def _verdicts_in(folder: str) -> list[tuple[StoredPoint, Verdict]]:
+    kept, source_of = verdicts.read(Path(folder)), cache(fingerprint.of_experiment)
+    points = store.read_points(Path(folder))
+    return [(point, verdicts.look_up(kept, point, source_of(point.experiment))) for point in points]
 
 
-def verdicts(rows: pd.DataFrame) -> dict[provenance.Verdict, set[str]]:
+def commits_by_verdict(rows: pd.DataFrame) -> dict[Verdict, set[str]]:
     """The commits at which these rows were measured, by whether their programs are today's."""
-    found: dict[provenance.Verdict, set[str]] = {}
+    found: dict[Verdict, set[str]] = {}
     for folder, some in rows.groupby("folder"):
-        run, shown = _run_in(folder), set(zip(some.experiment, some.point, strict=True))
-        points = [point for point in run.points if point.identity[:2] in shown]
-        for point, verdict in zip(points, provenance.check(run, points), strict=True):
-            found.setdefault(verdict, set()).add(point.commit or "")
+        shown = set(zip(some.experiment, some.point, strict=True))
+        for point, verdict in _verdicts_in(folder):
+            if point.identity[:2] in shown:
+                found.setdefault(verdict, set()).add(point.commit or "")
     return found

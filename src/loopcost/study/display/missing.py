@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from IPython import get_ipython
 
 from loopcost.codegen.compiler import NoCompilerError
-from loopcost.study import show
-from loopcost.study.select import MissingError
+from loopcost.study.analysis.select import MissingError
+from loopcost.study.display import show
 
 
 @contextmanager

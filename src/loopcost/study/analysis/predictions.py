@@ -8,8 +8,8 @@ import pandas as pd
 from loopcost import shipped
 from loopcost.codegen import roofline
 from loopcost.codegen.cards import CARDS, Card, card_named, card_of
-from loopcost.study import select
-from loopcost.study.select import MissingError, leading, one
+from loopcost.study.analysis import select
+from loopcost.study.analysis.select import MissingError, leading, one
 from loopcost.workloads import tile
 
 BLIND = "predictions.csv"

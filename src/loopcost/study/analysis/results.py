@@ -15,6 +15,6 @@ def results(*folders: str | os.PathLike[str]) -> "pd.DataFrame":
 
     docs/results.md describes the columns.
     """
-    from loopcost.measure import table
+    from loopcost.study.analysis import tidy
 
-    return table.of_runs(store.read_runs(*folders or shipped.published_runs()))
+    return tidy.of_runs(store.read_runs(*folders or shipped.published_runs()))

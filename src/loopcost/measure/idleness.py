@@ -1,0 +1,44 @@
+"""Functions that leave the compiled program nothing to do, so that its time would mean nothing."""
+
+import re
+
+from jax.extend import core
+
+from loopcost.loops import compat
+
+_OPCODE = re.compile(r"^\s*(?:ROOT )?%\S+ = .*? ([a-z][\w\-]*)\(", re.MULTILINE)
+_NOT_WORK = frozenset(
+    {"parameter", "constant", "copy", "bitcast", "tuple", "get-tuple-element", "fusion"}
+)
+
+
+def _does_work(jaxpr: core.Jaxpr) -> bool:
+    """An empty `jit` is no work."""
+    return any("donated_invars" not in eqn.params for eqn in compat.equations(jaxpr.eqns))
+
+
+def require_a_result(closed: core.ClosedJaxpr) -> None:
+    """A function written for `timeit` computes, waits and returns nothing. XLA drops all of it."""
+    jaxpr = compat.opened(closed)[0]
+    keeps_work = _does_work(compat.pruned(jaxpr))
+    if not keeps_work and not jaxpr.outvars:
+        raise ValueError(
+            "the function returns no arrays, so the compiler would drop all of its work; return "
+            "what it computes"
+        )
+    if not keeps_work and _does_work(jaxpr):
+        raise ValueError(
+            "nothing that the function computes reaches its result, so the compiler would drop "
+            "all of its work; return what it computes"
+        )
+
+
+def require_work_at_run_time(closed: core.ClosedJaxpr, hlo: str) -> None:
+    """NumPy code runs once, while tracing, and XLA folds arithmetic on constants."""
+    jaxpr = compat.opened(closed)[0]
+    reads_arguments = any(compat.inputs_read(jaxpr, [True] * len(jaxpr.outvars)))
+    if not reads_arguments and set(_OPCODE.findall(hlo)) <= _NOT_WORK:
+        raise ValueError(
+            "the function's work is done while tracing or compiling, and a call only returns "
+            "constants; compute with JAX, on arrays that are passed as arguments"
+        )

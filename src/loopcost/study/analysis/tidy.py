@@ -1,0 +1,44 @@
+"""Stored points as rows of one table. docs/results.md lists the columns."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import pandas as pd
+
+from loopcost.measure import store, table
+from loopcost.workloads.shapes import SIZES, Shape
+
+OF_POINTS = ["run", "device", "platform", "jax", "profile", "kind", "experiment", "point", "sweep"]
+OF_POINTS += ["commit", "loop"]
+OPTIONS = ["family", "unroll", "block", "slots", "policy", "memory", "hoist", "prevent_cse"]
+
+
+def of_point(run: store.Run, repeats: Mapping[int, store.StoredPoint]) -> list[dict[str, object]]:
+    """The rows of one point, with its repeats pooled."""
+    first = next(iter(repeats.values()))
+    sizes = {name: value for name, value in first.params.items() if not isinstance(value, list)}
+    if "width" in sizes or first.experiment.endswith("learning"):
+        sizes.setdefault("layers", Shape.layers)  # A transformer of one block stores none.
+    about = {"run": run.name, "platform": run.platform, "jax": run.jax, "commit": first.commit}
+    about |= {"profile": run.header["profile"], "device": run.header["machine"]["device"]}
+    about |= {"experiment": first.experiment, "point": first.identity[1]}
+    if "card" in sizes:
+        about |= {"device": sizes["card"], "kind": "compiled"}
+    rows = table.rows_of({i: point.records for i, point in repeats.items()})
+    return [first.conditions | sizes | row | about for row in rows]
+
+
+def of_rows(rows: Sequence[Mapping[str, object]]) -> pd.DataFrame:
+    known = [*OF_POINTS, *SIZES, *OPTIONS, *table.OF_RECORDS]
+    columns = dict.fromkeys([*known, *(name for row in rows for name in row)])
+    return pd.DataFrame(rows, columns=list(columns)).astype(dict.fromkeys(table.FIGURES, float))
+
+
+def of_runs(runs: Iterable[store.Run]) -> pd.DataFrame:
+    """The table of some stored runs, each by itself."""
+    rows = []
+    for run in runs:
+        points: dict[tuple[str, str], dict[int, store.StoredPoint]] = {}
+        for point in run.points:
+            points.setdefault(point.identity[:2], {})[point.repeat] = point
+        rows += [row for repeats in points.values() for row in of_point(run, repeats)]
+    return of_rows(rows)

@@ -1,0 +1,1 @@
+"""What a notebook shows: text, tables and figures, each with where it is from."""

@@ -1,0 +1,95 @@
+"""Every way to write a scan or a while loop that the study compares: label, function and colour."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import jax
+from equinox.internal import while_loop as equinox_while_loop
+from jax import lax
+
+from loopcost.loops.calling import Written
+from loopcost.loops.setting import Setting
+from loopcost.loops.while_loop import while_loop
+from loopcost.loops.with_scan import with_scan
+from loopcost.measure.variant import Option, Variant
+from loopcost.workloads import stopping, strategies
+from loopcost.workloads.loop import Loop, Scan
+
+# Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart, and
+# two dark shades that it lacks.
+BLACK, ORANGE, SKY, GREEN = "#000000", "#E69F00", "#56B4E9", "#009E73"
+BLUE, VERMILION, PINK, BROWN, INDIGO = "#0072B2", "#D55E00", "#CC79A7", "#8C6D31", "#5B3F9E"
+
+
+@dataclass(frozen=True)
+class Family:
+    with_options: Callable[..., Scan]
+    """From a variant's options to its loop."""
+    colour: str
+    nested: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    """What it does besides, in a model whose step is itself a scan."""
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def _add(
+    label: str, with_options: Callable[..., Scan], colour: str, **nested: Callable[..., object]
+) -> Variant:
+    FAMILIES[label] = Family(with_options, colour, nested)
+    return Variant(label)
+
+
+def _function(loop: Callable[..., tuple]) -> Callable[..., Scan]:
+    return partial(partial, loop)
+
+
+def _setting(family: str) -> Callable[..., Scan]:
+    return lambda **options: Written(Setting.of_family(family, **options))
+
+
+def _scan_of_checkpoints(f: Callable[..., tuple], init: object, xs: object) -> tuple:
+    return lax.scan(jax.checkpoint(f), init, xs)
+
+
+PYTHON = _add("Python loop", _function(strategies.python_loop), BLACK)
+PLAIN = _add("lax.scan", _setting("lax.scan"), VERMILION)
+STOCK = _add("jax.checkpoint", _setting("jax.checkpoint"), ORANGE)
+TWO_LEVELS = _add("two-level scan", _function(strategies.two_levels), BROWN)
+EQUINOX = _add("Equinox", _function(strategies.equinox), PINK)
+DEFAULT = _add("loopcost.scan", _setting("loopcost.scan"), BLUE)
+EACH_STEP = _add("loopcost step", _setting("loopcost step"), SKY)
+NESTED = _add("loopcost nested", _setting("loopcost nested"), BLUE)
+BINOMIAL = _add("loopcost binomial", _setting("loopcost binomial"), GREEN)
+
+_on_the_layer = partial(_add, layer_scan=_scan_of_checkpoints)
+LAYER = _on_the_layer("checkpointed layer", _setting("lax.scan"), SKY)
+PYTHON_AND_LAYER = _on_the_layer(
+    "Python loop, checkpointed layer", _function(strategies.python_loop), GREEN
+)
+STEP_AND_LAYER = _on_the_layer("checkpointed step and layer", _setting("jax.checkpoint"), INDIGO)
+WITH_SCAN = _add("with_scan", _setting("lax.scan"), BLUE, rewrite=with_scan)
+
+_equinox_while = partial(partial, equinox_while_loop)
+EQUINOX_WHILE = _add("Equinox checkpointed", partial(_equinox_while, kind="checkpointed"), PINK)
+EQUINOX_BOUNDED = _add("Equinox bounded", partial(_equinox_while, kind="bounded"), BROWN)
+UNDER_COND = _add("scan under cond", _function(stopping.scan_to_the_bound), VERMILION)
+WHILE = _add("loopcost.while_loop", _function(while_loop), BLUE)
+
+
+def having(variant: Variant, **options: Option) -> Variant:
+    return Variant(variant.family, **options | variant.options)
+
+
+def unrolled(variant: Variant, k: int) -> Variant:
+    """Equinox has no `unroll`, so its maintainer's inner loop stands in."""
+    return having(variant, **{"inner" if variant.family == EQUINOX.family else "unroll": k})
+
+
+def strategy(variant: Variant) -> Scan:
+    return FAMILIES[variant.family].with_options(**variant.options)
+
+
+def step_of(loop: Loop, variant: Variant) -> Callable[..., object]:
+    return loop.make_step(strategy(variant), **FAMILIES[variant.family].nested)
