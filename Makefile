@@ -8,9 +8,9 @@ BESIDE := $(wildcard $(shell python3 -c 'import sys; print(sys.base_prefix)')/..
 MODERN := $(firstword $(shell for python in python3 python3.12 python3.13 $(BESIDE); do \
 	$$python -c 'import sys; assert sys.version_info >= (3, 12)' 2>/dev/null && echo $$python; done))
 PYTHON ?= $(or $(MODERN),python3)
-# CUDA 13 needs driver 580.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]\+')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda || echo cuda12))
+# CUDA 13 needs driver 580 and compute capability 7.5, so a V100 gets CUDA 12 whatever its driver.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, 'NR == 1 && $$1 + 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 OLDER_JAX := 0.10.2 $(if $(MODERN),0.11.2)
 NEWER_JAX := $(if $(MODERN),0.12.2)
 
@@ -48,7 +48,7 @@ test-versions: $(OLDER_JAX:%=.venv-jax-%/ready) $(NEWER_JAX:%=.venv-newer-%/read
 
 # On the JAX of the published run, so that the live races can be set beside it.
 publish: .venv-test/ready
-	$(TOOLS)/python -m loopcost.study.report.publish
+	$(TOOLS)/loopcost publish
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "loopcost needs Python 3.11 or newer")'
@@ -62,7 +62,7 @@ $(UV):
 	$(call install,test$(comma)$(if $(filter cuda12,$(CUDA)),cuda12,codegen$(CUDA:%=$(comma)%)))
 
 .venv-jax-%/ready: pyproject.toml | $(UV)
-	$(call install,test$(comma)codegen,jax==$* $(if $(filter Linux,$(shell uname)),jax-cuda13-plugin==$*))
+	$(call install,test$(comma)codegen,jax==$*)
 
 # Past the last version that the codegen extra allows.
 .venv-newer-%/ready: pyproject.toml | $(UV)

@@ -8,6 +8,8 @@ dependencies:
   - pip
   - pip:
       - jax==0.12.1
+      # With a driver older than 580, or a card older than Turing, write cuda12.
+      - jax[cuda13]==0.12.1; sys_platform == "linux"
       - jaxlib==0.12.1
       - equinox==0.13.8
       - optax==0.2.9
@@ -18,5 +20,6 @@ dependencies:
       - seaborn==0.13.2
       - jupyter==1.1.1
       - papermill==2.7.0
+      - pytest!=9.2.0
       - nbval==0.11.0
       - --editable .

@@ -6,36 +6,58 @@ from functools import partial
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-N, WIDTH, LENGTH, BATCH = (12, 512, 512, 8) if jax.default_backend() == "gpu" else (12, 32, 32, 2)
-keys = jax.random.split(jax.random.key(0), 3)
-attention = eqx.nn.MultiheadAttention(4, WIDTH, key=keys[0])
-mlp = eqx.nn.MLP(WIDTH, WIDTH, 4 * WIDTH, 1, jax.nn.gelu, key=keys[1])
-weights, static = eqx.partition((attention, mlp), eqx.is_array)
-tokens = jax.random.normal(keys[2], (BATCH, LENGTH, WIDTH))
+STEPS, LAYERS = 5, 7
+WIDTH, LENGTH, BATCH = (384, 512, 8) if jax.default_backend() == "gpu" else (32, 32, 2)
 
 
-def loss(scan, weights, tokens):
+@eqx.filter_vmap
+def make_layers(key):
+    keys = jax.random.split(key)
+    attention = eqx.nn.MultiheadAttention(8, WIDTH, key=keys[0])
+    return attention, eqx.nn.MLP(WIDTH, WIDTH, 4 * WIDTH, 1, jax.nn.gelu, key=keys[1])
+
+
+layers = make_layers(jax.random.split(jax.random.key(0), LAYERS))
+stack, static = eqx.partition(layers, eqx.is_array)
+tokens = jax.random.normal(jax.random.key(1), (BATCH, LENGTH, WIDTH))
+
+
+def layer(h, weights):
     attention, mlp = eqx.combine(weights, static)
-
-    def block(h):
-        h = jax.nn.standardize(h + attention(h, h, h))
-        return jax.nn.standardize(h + jax.vmap(mlp)(h))
-
-    h, _ = scan(lambda h, _: (jax.vmap(block)(h), None), tokens, None, length=N)
-    return jnp.mean((h - tokens) ** 2)
+    h = jax.nn.standardize(h + jax.vmap(attention)(h, h, h))
+    return jax.nn.standardize(h + jax.vmap(jax.vmap(mlp))(h)), None
 
 
-def the_fix(f, *args, unroll, **kwargs):  # Leave prevent_cse at its default.
-    return jax.lax.scan(jax.checkpoint(f), *args, unroll=unroll, **kwargs)
+def as_in_the_thread(stack, h):
+    def step(h, _):
+        return lax.scan(layer, h, stack)
+
+    return lax.scan(step, h, length=STEPS)[0]
 
 
-scans = {"lax.scan": jax.lax.scan, "Equinox": partial(eqx.internal.scan, kind="checkpointed")}
-scans |= {f"the fix, unroll={k}": partial(the_fix, unroll=k) for k in (1, 3)}
-for name, scan in scans.items():
-    step = jax.jit(jax.value_and_grad(partial(loss, scan))).lower(weights, tokens).compile()
-    times = timeit.repeat(lambda s=step: jax.block_until_ready(s(weights, tokens)), number=1)
+def checkpointed_and_unrolled(stack, h):
+    def step(h, _):
+        return lax.scan(layer, h, stack)
+
+    # Leave prevent_cse at its default, or unrolling brings the memory back.
+    return lax.scan(jax.checkpoint(step), h, length=STEPS, unroll=2)[0]
+
+
+def the_fix(stack, h):
+    for _ in range(STEPS):
+        h, _ = lax.scan(jax.checkpoint(layer), h, stack)
+    return h
+
+
+def loss(model, stack, tokens):
+    return jnp.mean((model(stack, tokens) - tokens) ** 2)
+
+
+for model in (as_in_the_thread, checkpointed_and_unrolled, the_fix):
+    step = jax.jit(jax.value_and_grad(partial(loss, model))).lower(stack, tokens).compile()
+    times = timeit.repeat(lambda s=step: jax.block_until_ready(s(stack, tokens)), number=1)
     held = step.memory_analysis().temp_size_in_bytes / 2**20
-    print(
-        f"{name:18} loss {step(weights, tokens)[0]:.4f} {1e3 * min(times):8.1f} ms {held:8.1f} MiB"
-    )
+    value = step(stack, tokens)[0]
+    print(f"{model.__name__:26} loss {value:.3f} {1e3 * min(times):8.1f} ms {held:8.1f} MiB")

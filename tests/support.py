@@ -69,3 +69,10 @@ def write_run(folder, points, **machine):
         for experiment, params, records in points:
             writer.append(StoredPoint(experiment, params, 0, 1.0, None, records))
     return folder
+
+
+def edit(file, old, new):
+    """Replace text in a copy of the package. A rename must not turn the edit into nothing."""
+    text = file.read_text()
+    assert old in text, f"{file.name} no longer holds {old!r}"
+    file.write_text(text.replace(old, new))

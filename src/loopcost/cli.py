@@ -14,9 +14,10 @@ import typer
 from rich.console import Console
 
 import loopcost
+from loopcost import shipped
 from loopcost.measure import store
 from loopcost.study.parameters import Parameters
-from loopcost.study.running import runner
+from loopcost.study.running import retracing, runner
 
 app = typer.Typer(
     help="What loops cost in JAX: run the study, or read its results.",
@@ -79,6 +80,16 @@ def _folder(out: Path | None) -> Path:
     return (out or Path("out")).expanduser()
 
 
+def _write_report(folders: list[Path], out: Path) -> None:
+    from loopcost.study.report import build
+
+    runs = store.read_runs(*folders)
+    build.require_ours(out)
+    # Notebooks only read verdicts, so the runs are checked against today's code first.
+    verdicts = retracing.check(runs or store.read_runs(*shipped.published_runs()), console.print)
+    console.print(build.report(runs, verdicts if runs else [], out, console.print).resolve())
+
+
 @app.command()
 @_taking_parameters
 def run(
@@ -104,7 +115,7 @@ def run(
     if budget_s > 30:
         with suppress(runner.NoProgressError):
             visit(budget_s=budget_s)
-    console.print(build.report([folder], folder, console.print).resolve())
+    _write_report([folder], folder)
 
 
 @app.command()
@@ -152,10 +163,18 @@ def report(
     out: Out = None,
 ) -> None:
     """Write OUT/index.html from stored runs."""
-    from loopcost.study.report import build
+    with _plain_errors():
+        _write_report(runs or [], _folder(out))
+
+
+@app.command(hidden=True)
+def publish() -> None:
+    """In a checkout, rebuild every published file from results/."""
+    from loopcost.study.report import publish
 
     with _plain_errors():
-        console.print(build.report(runs or [], _folder(out), console.print).resolve())
+        retracing.check(store.read_runs(*shipped.published_runs()), console.print)
+        publish.publish(console.print)
 
 
 @app.command()

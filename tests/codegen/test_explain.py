@@ -1,5 +1,6 @@
 """`loopcost.explain`, on programs whose counts are known."""
 
+import json
 import os
 import re
 from functools import partial
@@ -18,7 +19,9 @@ from loopcost.codegen.cards import CARDS
 from loopcost.codegen.explanation import Explanation
 from loopcost.codegen.hlo import Module
 from loopcost.loops import compat
+from loopcost.measure import store
 from loopcost.measure.records import Record
+from loopcost.study.analysis.constants import by_card
 from loopcost.study.experiments import ceilings
 from loopcost.workloads import mosaic, recurrent, tile
 from loopcost.workloads.strategies import evaluations
@@ -251,7 +254,7 @@ GRU = recurrent.gru(20, 32, 4, 8)
     ],
 )
 def test_the_graphs_are_those_in_xlas_own_dump(function, args, tmp_path):
-    with compiler._on(CARDS["H100"]) as card:
+    with compiler.tracing_for(CARDS["H100"]) as card:
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card), args)
         built = jax.jit(function).lower(*shapes).compile({"xla_dump_to": str(tmp_path)})
     module = Module(built.as_text())
@@ -289,7 +292,10 @@ def test_measured_constants_replace_assumed_ones_and_are_named(tmp_path, monkeyp
         steps(True, scan=lambda k: 4e-6 + 1e-6 * (k + 1)),
     ]
     write_run(tmp_path / "card", points, platform="gpu", device="NVIDIA H100 80GB HBM3")
-    monkeypatch.setattr("loopcost.shipped.RESULTS", tmp_path)
+    (tmp_path / "constants.json").write_text(
+        json.dumps(by_card(store.read_runs(tmp_path / "card")))
+    )
+    monkeypatch.setattr("loopcost.shipped.CONSTANTS", tmp_path / "constants.json")
     found = constants.for_card.__wrapped__(CARDS["H100"])
     times = found.launch_s, found.wait_s, found.graph_launch_s, found.graph_kernel_s
     assert times == pytest.approx((3e-6, 20e-6, 4e-6, 1e-6), rel=0.01)

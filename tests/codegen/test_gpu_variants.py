@@ -1,15 +1,19 @@
 """What `full` would run on a GPU compiles for an H100, at the sizes that it would use."""
 
 import jax
+import jax.numpy as jnp
 import pytest
+from support import python
 
 from loopcost import explain
 from loopcost.study import plan
+from loopcost.study.experiments import _stacks, _transformers, ceilings
 from loopcost.study.experiments import tile as tile_experiment
 from loopcost.study.experiments import transformer as transformer_experiment
 from loopcost.study.parameters import Parameters
-from loopcost.workloads import attention, tile, tile_answer, transformer
-from loopcost.workloads.strategies import strategy
+from loopcost.workloads import attention, tile, tile_answer
+from loopcost.workloads.catalogue import PLAIN, PYTHON, step_of, strategy, unrolled
+from loopcost.workloads.shapes import TRANSFORMER_SIZES, Shape
 
 pytestmark = pytest.mark.codegen
 X = jax.ShapeDtypeStruct((512, 65536, 64), "float16")
@@ -47,12 +51,60 @@ def test_flash_attention_uses_tensor_cores():
     assert code.instructions["matrix"] >= 16384 // attention.BLOCK
 
 
-@pytest.mark.parametrize(("card", "least"), [("H100", 0.5), ("T4", 0.3)])
-def test_the_deepest_headline_fits(card, least):
+@pytest.mark.parametrize(
+    ("card", "layers", "least"), [("H100", 1, 0.5), ("T4", 1, 0.3), ("T4", 7, 0.4)]
+)
+def test_the_deepest_point_fits(card, layers, least):
     """A T4's batch rounds down to one, which leaves more of it empty."""
-    on_card = plan.Plan.for_card(Parameters("full"), card)
-    params = next(p.params for p in transformer_experiment.points(on_card) if p.params["n"] == 48)
-    shape = transformer.Shape(*(params[key] for key in ("n", "width", "length", "batch", "dtype")))
-    loop = transformer.training(shape)
-    found = explain(loop.make_step(strategy(params["variants"][0])), *loop.args, card=card)
+    on_card = plan.Plan.for_card(Parameters("full", layers=layers), card)
+    params = max((p.params for p in transformer_experiment.points(on_card)), key=lambda p: p["n"])
+    loop = _transformers.training(Shape(**{k: params[k] for k in TRANSFORMER_SIZES if k in params}))
+    found = explain(step_of(loop, params["variants"][0]), *loop.args, card=card)
     assert least < found.total_bytes / on_card.device_bytes < 0.9
+
+
+@pytest.mark.parametrize("copies", [ceilings.copies_in_a_loop, ceilings.copies_written_out])
+def test_the_copy_moves_the_bytes_that_it_is_credited_with(copies):
+    size = 4 << 20
+    found = explain(copies, jax.ShapeDtypeStruct((size // 4,), "float32"))
+    assert found.bytes_moved == pytest.approx(2 * size * ceilings.COPIES, rel=0.001)
+    assert (found.launches_in_graphs == found.launches) == (copies is ceilings.copies_written_out)
+
+
+CAPTURED = """
+import jax
+from loopcost.codegen import cards, compiler, thunks
+from loopcost.workloads import small
+for name in ("row_updates", "scalar_map"):
+    make_step, args = small.LOOPS[name](100)
+    with compiler.tracing_for(cards.CARDS["H100"]) as on:
+        abstract = lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on)
+        shapes = jax.tree.map(abstract, jax.eval_shape(lambda: args))
+        print(thunks.loops_outside_graphs(jax.jit(make_step(jax.lax.scan)).lower(*shapes)) == 0)
+"""
+
+
+@pytest.mark.parametrize(("flag", "captured"), [("+WHILE", "True False"), ("", "False False")])
+def test_a_loop_that_no_graph_holds_is_found(flag, captured):
+    done = python("-c", CAPTURED, XLA_FLAGS=f"--xla_gpu_enable_command_buffer={flag}")
+    assert done.stdout.split() == captured.split(), done.stderr
+
+
+def test_restacking_is_counted_for_a_scan_of_scans_alone():
+    shape = Shape(n=5, width=256, length=1024, batch=8, layers=7)
+    residual_bytes = 4 * shape.n * shape.layers * shape.batch * shape.length * shape.width
+
+    def facts(outer):
+        def loss(h):
+            def step(h, _):
+                return jax.lax.scan(lambda h, _: (jnp.sin(h), None), h, length=shape.layers)
+
+            return strategy(outer)(step, h, length=shape.n)[0].sum()
+
+        h = jax.ShapeDtypeStruct((shape.batch, shape.length, shape.width), "float32")
+        return _stacks.facts(explain(jax.grad(loss), h).hlo, shape)
+
+    # It is filled with zeros, and then copied in and out, each a read and a write.
+    assert facts(PLAIN)["bytes_restacked"] == pytest.approx(5 * residual_bytes, rel=0.001)
+    assert facts(PYTHON) == {"bytes_restacked": 0, "excerpt": ""}
+    assert "f32[5,7,8,1024,256] concatenate" in facts(unrolled(PLAIN, 2))["excerpt"]

@@ -7,10 +7,10 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Variant
-from loopcost.study import plan
-
-plan.BUILD_LIMIT_S["smoke"] = 6
+from loopcost.measure.bench import Entry
+from loopcost.study.experiments import Timings
+from loopcost.study.plan import Point
+from loopcost.study.running import supervisor
 
 
 def unsupported(x):
@@ -37,20 +37,21 @@ FUNCTIONS = {
 }
 
 
-def points(settings):
-    if not settings.sizes:
-        yield plan.Point({"n": 0, "variants": list(FUNCTIONS)})
-        yield plan.Point({"n": 1, "variants": ["right"]}, env={"XLA_FLAGS": "--xla_no_such_flag"})
-    for n in settings.sizes or ():
-        yield plan.Point({"n": n, "variants": ["right", "flaky"]})
+def points(plan):
+    if not plan.sizes:
+        supervisor.IDLE_LIMIT_S = 6
+        yield Point({"n": 0, "variants": list(FUNCTIONS)})
+        yield Point({"n": 1, "variants": ["right"]}, env={"XLA_FLAGS": "--xla_no_such_flag"})
+    for n in plan.sizes or ():
+        yield Point({"n": n, "variants": ["right", "flaky"]})
 
 
-def measure(bench, n, variants):
+def work(plan, n, variants):
     with Path("measured").open("a") as log:
         print(n, os.getpid(), file=log)
     while Path(f"hold {n}").exists():
         time.sleep(0.05)
     check = AgreesWithFirst()
-    return bench.compare(
-        {name: Variant(FUNCTIONS.get(name, flaky), (jnp.ones(4),), check) for name in variants}
+    return Timings(
+        {name: Entry(FUNCTIONS.get(name, flaky), (jnp.ones(4),), check) for name in variants}
     )

@@ -8,21 +8,16 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
-import jax.numpy as jnp
 import pytest
-from support import ROOT, environment, python
+from support import ROOT, edit, environment, python
 from typer.testing import CliRunner
 
 from loopcost.cli import app
-from loopcost.measure import store, table, timing
-from loopcost.measure.agreement import AgreesWithFirst
-from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.builds import Builds
-from loopcost.study import plan
+from loopcost.measure import store
 from loopcost.study.parameters import Parameters
-from loopcost.study.running import runner
+from loopcost.study.plan import Plan
+from loopcost.study.running import runner, schedule
 
 
 @pytest.fixture
@@ -72,10 +67,60 @@ def test_the_manuals_new_experiment_runs(host):
     (example,) = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
     )
-    released = example.replace("import Entry", "import Variant as Entry")
-    (host / "loopcost/study/experiments/cumulative_sum.py").write_text(released)
+    (host / "loopcost/study/experiments/cumulative_sum.py").write_text(example)
     (records,) = measure(host, "cumulative_sum")
     assert records["lax.scan"].samples_s
+
+    edit(
+        host / "loopcost/study/experiments/cumulative_sum.py", "def work(plan", "def measure(bench"
+    )
+    refused = python(*command("--only", "cumulative_sum"), cwd=host, path=host)
+    assert refused.returncode == 2 and "CHANGELOG.md shows how to upgrade" in refused.stderr
+
+
+def test_a_variant_that_is_added_to_an_experiment_is_measured(host):
+    measure(host, "faults", "--sizes", "2")
+    edit(host / "loopcost/study/experiments/faults.py", '"flaky"]', '"flaky", "right too"]')
+    (records,) = measure(host, "faults", "--sizes", "2")
+    assert records["right too"].samples_s
+    visits = len(measured(host))
+    measure(host, "faults", "--sizes", "2")
+    assert len(measured(host)) == visits
+
+
+SLOW_COMPILER = """
+
+def _slowly(self, compile=Lowered.compile):
+    from pathlib import Path
+
+    if "dot_general" in self.module.as_text():
+        with open("transformers", "a") as log:
+            print(len(Path("run/points.jsonl").read_text().splitlines()), self.digest, file=log)
+        busy_until = time.monotonic() + 8
+        while time.monotonic() < busy_until:
+            pass
+    return compile(self)
+
+
+Lowered.compile = _slowly
+"""
+
+
+def test_a_slow_compiler_delays_no_kernel_is_not_killed_and_builds_each_program_once(host):
+    with (host / "loopcost/measure/program.py").open("a") as file:
+        file.write(SLOW_COMPILER)
+    edit(host / "loopcost/study/running/supervisor.py", "IDLE_LIMIT_S = 120", "IDLE_LIMIT_S = 5")
+    done = python(*command("--headline", "--layers", 1, "--out", "run"), cwd=host, path=host)
+    assert done.returncode == 0, done.stderr
+    points = store.read_points(host / "run")
+    kernels = [point for point in points if point.experiment == "tile"]
+    stored, built = zip(
+        *map(str.split, (host / "transformers").read_text().splitlines()), strict=True
+    )
+    assert min(map(int, stored)) == len(kernels) == 3
+    records = [record for point in points[3:] for record in point.records]
+    assert {record.status for record in records} == {"ok"}
+    assert sorted(built) == sorted({record.program for record in records})
 
 
 def test_a_killed_run_resumes_and_a_point_too_long_for_the_budget_goes_to_the_back(host):
@@ -104,9 +149,10 @@ def test_retry_and_edits_to_the_measured_code(host):
     (host / "broken").unlink()
     file = host / "loopcost/study/experiments/faults.py"
     assert run("--retry").returncode == 0 and status() == "ok"
-    file.write_text(file.read_text().replace("flaky(", "shaky(").replace(" flaky)", " shaky)"))
+    edit(file, "flaky(", "shaky(")
+    edit(file, " flaky)", " shaky)")
     assert "1 already done" in run("--out", "out").stdout, "a new name changes no program"
-    file.write_text(file.read_text().replace("x + x", "x * 2"))
+    edit(file, "x + x", "x * 2")
     refused = run("--out", "out")
     assert refused.returncode == 2 and "a program of faults n=2 has changed" in refused.stderr
     assert "Starting afresh" in run().stdout
@@ -115,30 +161,13 @@ def test_retry_and_edits_to_the_measured_code(host):
 
 def test_built_side_by_side_a_crash_is_still_laid_at_its_variants_door(host):
     file = host / "loopcost/study/experiments/faults.py"
-    together = file.read_text().replace(
-        '"flaky"]})', '"crashes" if n == 3 else "flaky"]}, side_by_side=True)'
-    )
-    file.write_text(together)
+    edit(file, '"flaky"]})', '"crashes" if n == 3 else "flaky"]}, side_by_side=True)')
     sound, crashed = measure(host, "faults", "--sizes", "2 3")
     assert [(r.status, bool(r.samples_s)) for r in crashed.values()][:2] == [
         ("ok", True),
         ("crashed", False),
     ]
     assert sound["flaky"].samples_s and sound["flaky"].program == sound["right"].program
-
-
-def test_a_shared_build_is_marked_and_never_overlaps_a_timing(monkeypatch):
-    bench, sample = Bench(plan.EFFORTS["smoke"], builds=Builds()), timing.Program.sample
-    bench.builds.started["a coming point", "slow"] = bench.builds.pool.submit(time.sleep, 2)
-
-    def checked_sample(program, calls):
-        assert all(build.done() for build in bench.builds.started.values())
-        return sample(program, calls)
-
-    monkeypatch.setattr(timing.Program, "sample", checked_sample)
-    records = bench.compare({"sine": Entry(jnp.sin, (jnp.ones(4),), AgreesWithFirst())})
-    assert records[0].shared_build and records[0].compile_s and records[0].samples_s
-    assert table.of_records(records).compile_s.isna().all()
 
 
 def test_compile_times_that_are_results_are_built_alone():
@@ -149,8 +178,8 @@ def test_compile_times_that_are_results_are_built_alone():
 
 
 def test_without_triton_a_gpu_measures_both_sweeps_on_mosaic():
-    card = replace(plan.Plan.for_card(Parameters("full"), "A100"), triton=False)
-    headline = [task.point.params for task in plan.schedule(["tile"], card, headline=True)]
+    card = replace(Plan.for_card(Parameters("full"), "A100"), triton=False)
+    headline = [task.point.params for task in schedule.schedule(["tile"], card, headline=True)]
     assert {(p["sweep"], p["backend"]) for p in headline} == {
         ("length", "Mosaic GPU"),
         ("unroll", "Mosaic GPU"),
@@ -171,6 +200,8 @@ def test_the_four_curves_come_first(profile, card):
     tasks = runner.dry_run(Parameters(profile), (), False, card)
     headline = runner.dry_run(Parameters(profile), (), True, card)
     assert tasks[: len(headline)] == headline
+    names = [task.experiment for task in headline]
+    assert names == sorted(names, key=["tile", "transformer"].index)
     curves = {
         (t.experiment, word) for t in headline for word in t.point.params["sweep"].split(" and ")
     }
@@ -184,7 +215,7 @@ def test_the_four_curves_come_first(profile, card):
 
 def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
     tasks = runner.dry_run(Parameters("full"), (), False, "H100")
-    later = [t.point.priority.name.lower() for t in tasks if t.point.priority > 1]
+    later = [t.point.priority.name.lower() for t in tasks if not t.point.priority.is_headline]
     assert list(dict.fromkeys(later))[:7] == [
         "ceilings",
         "halting",
@@ -194,18 +225,17 @@ def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
         "largest_batch",
         "small_loops",
     ]
-    for card, batch, dtype in (("H100", 512, "bfloat16"), ("T4", 256, "float32")):
-        tile, transformer = (
-            t.point.params for t in runner.dry_run(Parameters("full"), (), True, card)[:2]
+    for card, batch, transformer in (("H100", 512, (8, "bfloat16")), ("T4", 256, (1, "float32"))):
+        first, *_, last = (
+            t.point.params for t in runner.dry_run(Parameters("full"), (), True, card)
         )
-        assert (tile["batch"], transformer["dtype"]) == (batch, dtype)
+        assert (first["batch"], (last["batch"], last["dtype"])) == (batch, transformer)
 
 
-def test_a_card_without_triton_is_unsupported(monkeypatch):
-    card = SimpleNamespace(platform="gpu", compute_capability="7.5", device_kind="Tesla T4")
-    monkeypatch.setattr("jax.devices", lambda: [card])
+def test_a_card_without_triton_is_unsupported():
+    card = Plan.for_card(Parameters("full"), "T4")
     with pytest.raises(NotImplementedError, match="Triton back end needs compute capability 8"):
-        plan.experiment("tile").measure(None, "length", 256, 1, "Triton", "float16", [])
+        schedule.schedule(["tile"], card)[0].work(card)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +246,8 @@ def test_a_card_without_triton_is_unsupported(monkeypatch):
         ({"dtype": "int8"}, "one of"),
         ({"sizes": 1 << 40}, "at most 16,777,216"),
         ({"width": 25}, "even"),
+        ({"layers": 0}, "layers must be whole numbers of at least 1"),
+        ({"layers": 65}, "layers may be at most 64"),
         ({"columns": 48}, "power of two"),
     ],
 )
@@ -241,6 +273,7 @@ def test_a_run_in_which_nothing_could_be_measured_is_no_success(tmp_path):
         ("measure --budget -1", "positive"),
         ("measure --device gpu", "JAX found none"),
         ("measure --sizes 1,024", "ambiguous"),
+        ("measure --sizes 262,144", "ambiguous"),
         ("measure --dry-run --card V9", "choose from"),
         ("report nowhere", "nowhere is not a run"),
         ("compare nowhere nowhere", "nowhere is not a run"),

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from loopcost.cli import app
 from loopcost.measure import timing
 from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.program import Program
 from loopcost.measure.records import Record
 from loopcost.measure.statistics import paired_ratio
 
@@ -97,8 +98,8 @@ def test_a_cold_first_call_biases_neither_calibration_nor_samples(monkeypatch):
     def executable():
         clock[0] += costs.pop() if costs else 2**-10
 
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-    program = timing.Program(executable, (), 0, 0, 0, 0, digest="")
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    program = Program(executable, (), 0, 0, 0, 0, digest="")
     costs.append(0.01)
     calls = program.calibrate(0.01)
     costs.append(0.01)
@@ -128,3 +129,23 @@ def test_a_comparison_whose_control_fails_is_sampled_again(monkeypatch):
     monkeypatch.setattr(Bench, "sample", sample)
     records = Bench(timing.Effort(0, 8, 8)).compare({"a": Entry(abs, (1.0,), lambda _: {})})
     assert not drifts and records[-1].samples_s == [1.0] * 8
+
+
+@pytest.mark.parametrize(("allowed_s", "is_narrow"), [(1e4, True), (20, False)])
+def test_a_noisy_pilot_is_followed_by_rounds_for_as_long_as_is_allowed(
+    monkeypatch, allowed_s, is_narrow
+):
+    rng, clock = np.random.default_rng(0), [0.0]
+
+    def sample(self, labels, rounds):
+        clock[0] += rounds
+        self._calls = dict.fromkeys(labels, 1)
+        return {label: list(rng.lognormal(0, 0.2, rounds)) for label in labels}
+
+    monkeypatch.setattr(Bench, "sample", sample)
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    entry = Entry(abs, (1.0,), lambda _: {})
+    a, b, _ = Bench(timing.Effort(0, 8, 8, allowed_s)).compare({"a": entry, "b": entry})
+    ratio = paired_ratio((b.samples_s, a.samples_s))
+    assert (max(ratio.high / ratio.value - 1, 1 - ratio.low / ratio.value) <= 0.05) == is_narrow
+    assert 8 < len(a.samples_s) <= (1000 if is_narrow else 28)

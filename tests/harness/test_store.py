@@ -71,7 +71,7 @@ def test_a_read_only_folder_can_be_read_but_not_resumed(run, monkeypatch):
     real = type(run).open
 
     def refusing(path, mode="r", *args, **kwargs):
-        if set(mode) & set("wa+"):
+        if set(mode) & set("wax+"):
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         return real(path, mode, *args, **kwargs)
 

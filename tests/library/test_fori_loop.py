@@ -109,3 +109,52 @@ def test_only_the_interpreter_outlives_the_triton_back_end(monkeypatch):
     assert triton_params(interpret=True) is None
     with pytest.raises(NotImplementedError, match=r"needs JAX 0\.12\.1 or older"):
         triton_params(interpret=False)
+
+
+def edits_in_place(i, carry):
+    carry["total"] += i.astype("float32")
+    carry["trail"][0] = carry["trail"][0] * 3 % 17 + 1
+    return carry
+
+
+CARRIES = {
+    "a dict that is edited": (edits_in_place, lambda: {"total": jnp.zeros(2), "trail": [1]}),
+    "a Python float": (lambda i, total: total.astype("float32") + i, lambda: 0.0),
+    "an int that becomes a float": (lambda i, total: total + 0.5 * i, lambda: 0),
+    "a weak float, made narrow": (lambda i, x: x * jnp.bfloat16(1.5), lambda: 1.0),
+    "a NumPy array": (lambda i, x: x.at[i % 2].add(1), lambda: np.zeros(2)),
+    "one that shows the index's type": (lambda i, x: x + i.dtype.itemsize, lambda: 0),
+    "a key": (lambda i, key: jax.random.fold_in(key, i), lambda: jax.random.key(0)),
+    "one that changes its shape": (lambda i, x: jnp.tile(x, 2), lambda: jnp.ones(1)),
+    "one that changes its type": (lambda i, x: x + 0.5, lambda: jnp.int32(0)),
+    "one that branches in Python": (lambda i, x: x + 1 if i else x, lambda: 0),
+}
+BOUND_TYPES = st.sampled_from([int, np.int8, np.uint8, np.int32, np.uint32])
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(list(CARRIES)),
+    st.tuples(st.integers(0, 9), st.integers(0, 14)),
+    st.tuples(BOUND_TYPES, BOUND_TYPES) | BOUND_TYPES.map(lambda kind: (kind, kind)),
+    st.integers(1, 5) | st.just(True),
+    st.booleans(),
+)
+@example("a Python float", (-100, 100), (np.int8, np.int8), 3, True)
+@example("a dict that is edited", (0, 7), (int, int), 4, False)
+def test_the_carry_and_the_bounds_are_treated_as_lax_does(carry, ends, types, unroll, traced):
+    body, make_init = CARRIES[carry]
+    bounds = [kind(end) for kind, end in zip(types, ends, strict=True)]
+
+    def outcome(loop):
+        def twice(*bounds):
+            init = make_init()
+            return loop(*bounds, body, init), loop(*bounds, body, init)
+
+        try:
+            found = jax.jit(twice)(*bounds) if traced and unroll is not True else twice(*bounds)
+        except TypeError as error:
+            return type(error)
+        return jax.tree.map(lambda x: (repr(jax.typeof(x)), str(x)), found)
+
+    assert outcome(partial(fori_loop, unroll=unroll)) == outcome(jax.lax.fori_loop)

@@ -1,11 +1,16 @@
 """`loopcost.race` checks before it times, and tells each failure in its own row."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from support import needs_nnx
 
 import loopcost
+from loopcost.measure import program
 
 
 def test_modules_and_pytrees_with_a_wrong_and_a_failing_variant(capsys):
@@ -34,3 +39,78 @@ def test_when_the_first_fails_the_baseline_is_named():
 def test_bad_input_is_refused(functions):
     with pytest.raises((TypeError, ValueError), match="names"):
         loopcost.race(functions, 1.0)
+
+
+race = partial(loopcost.race, seconds=0.01, progress=False)
+
+
+def test_a_donated_argument_is_donated_in_every_call_and_stays_the_users():
+    def put(table, row):
+        return table.at[3].set(row)
+
+    table = jnp.zeros((1024, 64))
+    donating = jax.jit(put, donate_argnums=0)
+    found = race({"copies": put, "donates": donating}, table, jnp.ones(64))
+    assert list(found.status) == ["ok", "ok"] and not table.any()
+    built = program.build(donating, (table, jnp.ones(64)))
+    assert built.executable.memory_analysis().alias_size_in_bytes == table.nbytes
+
+
+@needs_nnx
+def test_nnx_jit_agrees_with_its_function_and_tied_weights_stay_tied():
+    from flax import nnx
+
+    layer, tied = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), []
+
+    def apply(model, x):
+        tied.append(model.layers[0].kernel is model.layers[1].kernel)
+        return model(x)
+
+    def also_trains(model, x):
+        output = model(x)
+        model.layers[0].bias[...] += 1
+        return output
+
+    functions = {"plain": apply, "jitted": nnx.jit(apply), "also trains": also_trains}
+    found = race(functions, nnx.Sequential(layer, layer), jnp.ones(4))
+    assert list(found.status) == ["ok", "ok", "wrong"]
+    assert tied and all(tied) and not layer.bias[...].any()
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_a_ref_is_the_same_for_each_call_and_is_left_as_it_was(closed_over):
+    cache = jax.new_ref(jnp.zeros(4))
+
+    def bump(x, given=cache):
+        given[0] += x
+        return given[0]
+
+    found = race({"one": bump, "the same": bump}, 1.0, *[cache] * (not closed_over))
+    assert list(found.status) == ["ok", "ok"] and not cache[...].any()
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: jnp.log(-x), "NaN"),
+        (lambda x: (jax.block_until_ready(x @ x), None)[1], "return"),
+        (lambda x: np.linalg.inv(np.eye(8)), "tracing"),
+    ],
+)
+def test_what_checks_or_times_nothing_is_refused(function, cause):
+    (row,) = race({"it": function}, jnp.ones(8)).itertuples()
+    assert row.status == "failed" and cause in row.detail
+
+
+@pytest.mark.parametrize(
+    ("right", "other", "status"),
+    [
+        (lambda x, _: 1e-10 * x, lambda x, _: -1e-10 * x, "wrong"),
+        (lambda x, _: 2 * x, lambda x, _: 2.14 * x, "wrong"),
+        (lambda x, y: x * y, lambda x, y: 1.07 * x * y, "wrong"),
+        (lambda x, y: (y * y * y).astype(x.dtype), lambda x, y: y.astype(x.dtype) ** 3, "ok"),
+    ],
+)
+def test_only_rounding_is_forgiven(right, other, status):
+    x = jnp.linspace(1, 2, 64)
+    assert race({"right": right, "other": other}, x, x.astype("bfloat16")).status[1] == status

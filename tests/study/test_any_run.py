@@ -182,7 +182,7 @@ def published():
 
 
 def test_nothing_compiled_or_predicted_is_called_measured():
-    code = predictions.shallow_code(published())
+    code = predictions.one_block_code(published())
     assert captions.source(code).startswith("compiled for the H100")
     assert captions.source(predictions.over_plain_scan(code)).startswith(
         "predicted from code compiled"

@@ -1,6 +1,7 @@
 """The notebooks, run by plain papermill from another folder."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -43,14 +44,29 @@ def test_lists_given_as_text_are_measured_into_a_folder_named_like_a_number(tmp_
 
 def test_the_readers_own_transformer(tmp_path):
     done = papermill(
-        "universal_transformer", tmp_path, profile="smoke", width=24, length=12, batch=3
+        "universal_transformer", tmp_path, profile="smoke", layers=2, width=24, length=12, batch=3
     )
     assert done.returncode == 0, done.stderr
     table = loopcost.results(*(tmp_path / "out").iterdir())
-    assert table[["width", "length", "batch", "status"]].drop_duplicates().values.tolist() == [
-        [24, 12, 3, "ok"]
-    ]
+    assert table[
+        ["layers", "width", "length", "batch", "status"]
+    ].drop_duplicates().values.tolist() == [[2, 24, 12, 3, "ok"]]
     assert {"transformer-slowdown-by-depth", "transformer-by-unroll"} <= figures(tmp_path)
+
+
+def test_showing_a_stored_run_starts_no_worker_and_changes_no_file(tmp_path):
+    """Without its verdicts, it would have to be traced to be checked."""
+    run = shutil.copytree(ROOT / "results/cpu-jax-0.12.1", tmp_path / "run")
+    (run / "verdicts.json").unlink()
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    spy = "import sys\nif 'running.worker' in ' '.join(sys.orig_argv): open('worker', 'w')"
+    (tmp_path / "sitecustomize.py").write_text(spy)
+    line = "-m", "papermill", ROOT / "notebooks/small_loops.ipynb", "out.ipynb", "-p", "runs", "run"
+    done = python(*line, cwd=tmp_path, path=f"{tmp_path}:{ROOT / 'src'}")
+    assert done.returncode == 0, done.stderr
+    assert "not checked against today's code" in (tmp_path / "out.ipynb").read_text()
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    assert not (tmp_path / "worker").exists()
 
 
 def test_a_number_that_names_no_folder_is_ambiguous(tmp_path, monkeypatch):
@@ -141,7 +157,10 @@ def test_words_as_people_type_them():
         ("[]", "whole numbers"),
         (True, "whole numbers"),
     ]
-    + [(text, "ambiguous") for text in ("1,024", "16,384", "[1,024, 2,048]", "8,192 16,384")],
+    + [
+        (text, "ambiguous")
+        for text in ("1,024", "16,384", "[1,024, 2,048]", "8,192 16,384", "262,144", "8,512")
+    ],
 )
 def test_bad_lists_are_refused(sizes, cause):
     with pytest.raises(ValueError, match=cause):

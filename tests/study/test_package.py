@@ -46,15 +46,36 @@ def test_a_report_replaces_nothing_of_the_users(tmp_path, name):
     (tmp_path / "notebooks").mkdir()
     (tmp_path / name).write_text("mine")
     with pytest.raises(ValueError, match="did not write"):
-        build.report([], tmp_path, print)
+        build.report([], [], tmp_path, print)
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_imports_have_no_circle():
+def import_graph():
     source = ROOT / "src"
     packages = set(source.rglob("__init__.py"))
-    graph = {
-        file: set(fingerprint.imports(file, source)) - packages for file in source.rglob("*.py")
+    return {
+        file.relative_to(source / "loopcost").as_posix(): {
+            other.relative_to(source / "loopcost").as_posix()
+            for other in set(fingerprint.imports(file, source)) - packages
+        }
+        for file in source.rglob("*.py")
     }
-    assert source / "loopcost/tuning/display.py" in graph[source / "loopcost/tuning/advice.py"]
+
+
+def test_imports_have_no_circle():
+    graph = import_graph()
+    assert "tuning/display.py" in graph["tuning/advice.py"]
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_side_that_runs_and_the_side_that_reads_meet_only_at_the_store():
+    graph = import_graph()
+    runs = {file for file in graph if file.startswith(("study/running", "study/experiments"))}
+    reads = {f for f in graph if f.startswith(("study/analysis", "study/display", "study/report"))}
+
+    def reached(files):
+        more = files.union(*(graph[file] for file in files))
+        return files if more == files else reached(more)
+
+    assert not reached(runs) & reads and not reached(reads) & {*runs, "measure/writer.py"}
+    assert "measure/store.py" in reached(runs) & reached(reads)

@@ -5,15 +5,22 @@ import shutil
 import jax
 import jax.numpy as jnp
 import pytest
-from support import ROOT, python
+from support import ROOT, edit, python
 
 from loopcost.measure import digest
 
 CAPTIONS = """
 from loopcost.study.analysis import evidence
 from loopcost.study.display import captions
+import subprocess
+subprocess.Popen = None  # Reading starts no process.
 for name, rows in evidence.load("run").query("not borrowed").groupby("experiment"):
     print(name, captions.source(rows))
+"""
+CHECK = """
+from loopcost.measure import store
+from loopcost.study.running import retracing
+retracing.check(store.read_runs("run"), print)
 """
 MEASURE = "-m loopcost measure --profile smoke --out run --only tile --only simulator --sizes 128"
 
@@ -24,23 +31,24 @@ def test_only_an_edit_that_changes_a_program_marks_it(tmp_path):
     def run(*args):
         return python(*args, cwd=tmp_path, path=tmp_path)
 
-    def marked():
+    def marked(words):
         lines = run("-c", CAPTIONS).stdout.splitlines()
         assert len(lines) == 2
-        return [line.split()[0] for line in lines if "commit" in line and "has changed" in line]
+        return [line.split()[0] for line in lines if "commit" in line and words in line]
 
-    assert run(*MEASURE.split()).returncode == 0
+    assert run(*MEASURE.split()).returncode == 0 and marked("") == []
     with (package / "loops/compat.py").open("a") as file:
         file.write("\n\ndef unused():\n    return 1\n")
-    assert marked() == [] and "0 points to measure" in run(*MEASURE.split()).stdout
+    assert marked("not checked") == ["simulator", "tile"]
+    assert run("-c", CHECK).returncode == 0 and marked("") == []
+    assert "0 points to measure" in run(*MEASURE.split()).stdout
 
-    kernel = package / "workloads/tile.py"
-    kernel.write_text(kernel.read_text().replace("(tile.sum() + j)", "(j + tile.sum())"))
-    assert marked() == ["tile"] and "has changed since" in run(*MEASURE.split()).stderr
+    edit(package / "workloads/tile.py", "(tile.sum() + j)", "(j + tile.sum())")
+    assert run("-c", CHECK).returncode == 0 and marked("has changed") == ["tile"]
+    assert "has changed since" in run(*MEASURE.split()).stderr
 
-    store = package / "measure/store.py"
-    store.write_text(store.read_text().replace("HARNESS = ", "HARNESS = 1 + "))
-    assert marked() == ["simulator", "tile"]
+    edit(package / "measure/store.py", "HARNESS = ", "HARNESS = 1 + ")
+    assert marked("has changed") == ["simulator", "tile"]
 
 
 @pytest.mark.parametrize(

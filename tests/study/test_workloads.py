@@ -13,8 +13,18 @@ from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.records import WrongAnswerError
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments.early_stop_code import mean_trips
-from loopcost.workloads import attention, small, tile, tile_answer
-from loopcost.workloads.strategies import strategy
+from loopcost.workloads import (
+    attention,
+    catalogue,
+    halting,
+    layered,
+    small,
+    tile,
+    tile_answer,
+    transformer,
+)
+from loopcost.workloads.catalogue import step_of, strategy
+from loopcost.workloads.shapes import Shape
 
 FORI, SCALAR = Variant("fori_loop"), Variant("scalar carry")
 
@@ -109,3 +119,39 @@ def test_an_unrolled_gradient_advances_by_whole_trips():
 
     forward, _, _, advanced_singly, _, reversed_singly = mean_trips(jax.grad(loss), (0.9,))
     assert (forward, advanced_singly, reversed_singly) == (1024 / 8, 0, 0)
+
+
+@pytest.mark.parametrize("model", ["one block", "layers", "halting"])
+def test_the_embeddings_gradient_does_not_saturate_in_bfloat16(model):
+    """One sequence, repeated, has the same gradient at any batch."""
+    shape = Shape(1, 8, 64, 1, "bfloat16", 2 if model == "layers" else 1)
+
+    def gradient(batch):
+        if model == "halting":
+            make_step, (weights, tokens) = halting.gradient(shape, share=1)
+            step = jax.jit(make_step(strategy(catalogue.UNDER_COND)))
+            return step(weights, tokens.repeat(batch, 0))[1].base.embedding.weight
+        loop = (layered if model == "layers" else transformer).training(shape)
+        output = jax.jit(loop.make_step(lax.scan))(*loop.args[:2], loop.args[2].repeat(batch, 0))
+        return transformer.loss_and_gradient(output)[1].embedding.weight
+
+    one, many = gradient(1), gradient(512)
+    assert jnp.linalg.norm(many - one) < 0.03 * jnp.linalg.norm(one)
+
+
+def test_a_model_with_layers_learns_alike_however_its_two_loops_are_written():
+    shape = Shape(n=3, width=16, length=8, batch=16, layers=3)
+    loop = layered.training(shape)
+
+    def losses(step):
+        step, (weights, state, _), found = jax.jit(step), loop.args, []
+        for seed in range(20):
+            weights, state, loss = step(weights, state, transformer.counting_task(shape, seed))
+            found.append(float(loss))
+        return found
+
+    expected = losses(step_of(loop, catalogue.PLAIN))
+    assert expected[-1] < 0.85 * expected[0]
+    steps = [step_of(loop, v) for v in (catalogue.PYTHON_AND_LAYER, catalogue.WITH_SCAN)]
+    for step in [*steps, layered.training(shape, cond=False).make_step(lax.scan)]:
+        assert losses(step) == pytest.approx(expected, rel=1e-3)

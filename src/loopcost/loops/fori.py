@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 Carry = TypeVar("Carry")
 
@@ -24,6 +25,37 @@ def unroll_factor(unroll: int | bool, length: int | None) -> int:
     if unroll < 1:
         raise ValueError(f"unroll must be at least 1, or True for the whole loop, not {unroll}")
     return int(unroll) if length is None else max(min(int(unroll), length), 1)
+
+
+class _TracedBody(Generic[Carry]):
+    """The body as `lax.fori_loop` traces it, with the types that lax gives the index and the carry.
+
+    Calling the Python function for each step would differ from lax. A body that edits a dict in
+    its carry would edit `init`, and a carry of 0 would stay a Python int.
+    """
+
+    def __init__(
+        self, lower: object, upper: object, body: Callable[[Any, Carry], Carry], init: Carry
+    ) -> None:
+        # lax calls this twice if it must promote a weakly typed carry. The last call counts.
+        def noting(index: jax.Array, carry: Carry) -> Carry:
+            self.jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(index, carry)
+            self.structure = jax.tree.structure(shapes)
+            return self(index, carry)
+
+        final = jax.eval_shape(lambda: lax.fori_loop(lower, upper, noting, init))
+        self.index_dtype = self.jaxpr.in_avals[0].dtype
+        self.init = jax.tree.map(_as_type, init, final)
+
+    def __call__(self, index: int | jax.Array, carry: Carry) -> Carry:
+        leaves = core.jaxpr_as_fun(self.jaxpr)(jnp.asarray(index), *jax.tree.leaves(carry))
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _as_type(value: jax.typing.ArrayLike, like: jax.ShapeDtypeStruct) -> jax.Array:
+    array = jnp.asarray(value)
+    is_right = array.dtype == like.dtype and jax.typeof(array).weak_type == like.weak_type
+    return array if is_right else array.astype(like.dtype)
 
 
 def fori_loop(
@@ -46,25 +78,45 @@ def fori_loop(
     length = None if traced else max(int(upper) - int(lower), 0)
     factor = unroll_factor(unroll, length)
 
-    def write_out(first: Any, count: int, carry: Carry) -> Carry:
+    if jax.config.jax_disable_jit or (traced and factor == 1):
+        return lax.fori_loop(lower, upper, body, init)
+    step = _TracedBody(lower, upper, body, init)
+    if length is None:
+        return _with_traced_bounds(jnp.asarray(lower), jnp.asarray(upper), step, factor)
+
+    def write_out(first: int | jax.Array, count: int, carry: Carry) -> Carry:
         for offset in range(count):
-            carry = body(jnp.asarray(first + offset), carry)
+            carry = step(first + offset, carry)
         return carry
 
+    start, trips = int(lower), length // factor
+    if trips <= 1:
+        return write_out(start, length, step.init)
+    carry = lax.fori_loop(
+        0, trips, lambda t, c: write_out(start + t * factor, factor, c), step.init
+    )
+    return write_out(start + trips * factor, length % factor, carry)
+
+
+def _with_traced_bounds(
+    lower: jax.Array, upper: jax.Array, step: _TracedBody[Carry], factor: int
+) -> Carry:
+    # From -100 to 100 is more steps than an int8 can count.
+    counter = jnp.int32 if step.index_dtype.itemsize < 4 else step.index_dtype
+    lower, upper = (bound.astype(step.index_dtype).astype(counter) for bound in (lower, upper))
+    span = jnp.maximum(upper, lower) - lower
+    trips = lax.div(span, jnp.full_like(span, factor))
+
+    def one_step(index: jax.Array, carry: Carry) -> Carry:
+        return step(index.astype(step.index_dtype), carry)
+
     def trip(t: jax.Array, carry: Carry) -> Carry:
-        return write_out(lower + t * factor, factor, carry)
+        first = lower + t * factor
+        for offset in range(factor):
+            carry = one_step(first + offset, carry)
+        return carry
 
-    if length is None:
-        if factor == 1:
-            return lax.fori_loop(lower, upper, body, init)
-        span = jnp.maximum(upper, lower) - lower
-        trips = lax.div(span, jnp.full_like(span, factor))
-        return lax.fori_loop(
-            lower + trips * factor, upper, body, lax.fori_loop(0, trips, trip, init)
-        )
-
-    lower = int(lower)
-    whole = length // factor
-    if whole <= 1:
-        return write_out(lower, length, init)
-    return write_out(lower + whole * factor, length % factor, lax.fori_loop(0, whole, trip, init))
+    # lax takes a Python 0 beside a signed bound alone.
+    zero = 0 if jnp.issubdtype(counter, jnp.signedinteger) else jnp.zeros_like(trips)
+    left_over = lower + trips * factor
+    return lax.fori_loop(left_over, upper, one_step, lax.fori_loop(zero, trips, trip, step.init))

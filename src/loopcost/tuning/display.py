@@ -11,16 +11,7 @@ from matplotlib.figure import Figure
 
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
-
-COLOURS = {
-    "lax.scan": "#D55E00",
-    "jax.checkpoint": "#E69F00",
-    "loopcost.scan": "#0072B2",
-    "loopcost.while_loop": "#0072B2",
-    "loopcost nested": "#0072B2",
-    "loopcost step": "#56B4E9",
-    "loopcost binomial": "#009E73",
-}
+from loopcost.workloads.catalogue import FAMILIES
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
@@ -60,7 +51,7 @@ def plot(table: pd.DataFrame, limit_bytes: float | None) -> Figure:
         return figure
     timed = timed.assign(kib=timed.temp_bytes.clip(lower=1) / 1024, ms=timed.seconds * 1e3)
     for family, rows in timed.groupby("family"):
-        axes.plot(rows.kib, rows.ms, "o", color=COLOURS.get(family), label=family)
+        axes.plot(rows.kib, rows.ms, "o", color=FAMILIES[family].colour, label=family)
     best = timed[timed.best.astype(bool)]
     axes.plot(best.kib, best.ms, "o", ms=13, mfc="none", color="black", label="advised")
     if limit_bytes:

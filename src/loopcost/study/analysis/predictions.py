@@ -11,14 +11,13 @@ from loopcost.codegen.cards import CARDS, Card, card_named, card_of
 from loopcost.study.analysis import select
 from loopcost.study.analysis.select import MissingError, leading, one
 from loopcost.workloads import tile
+from loopcost.workloads.layered import AUTHORS
+from loopcost.workloads.shapes import TILE_SIZES, TRANSFORMER_SIZES
 
-BLIND = "predictions.csv"
-"""In `results/`: the predictions as they stood before any run on a card was published."""
 _THREAD_LABELS = {"python loop": "Python loop", "equinox checkpointed scan": "Equinox"}
-_SIZES = {
-    "tile": ["T", "columns", "block_rows", "step_rows", "backend"],
-    "transformer": ["n", "width", "length"],
-}
+_WHAT = ["experiment", "card", "jax", "variant"]
+_KEYS = list(dict.fromkeys([*_WHAT, *TILE_SIZES, *TRANSFORMER_SIZES]))
+"""What a prediction is of. A time scores it only if they agree in all of these."""
 
 
 def per_step(code: pd.DataFrame) -> pd.DataFrame:
@@ -80,21 +79,30 @@ def second_thread_ratios() -> pd.DataFrame:
         unroll=np.where(variant.str.endswith("unroll=2"), 2, 1),
         ratio=thread.tokens_per_s[variant == "lax.scan"].item() / thread.tokens_per_s,
         kind="reported",
-        device="Unnamed hardware, as reported",
+        device="Reported in the thread",
     )
 
 
-def transformer_code(results: pd.DataFrame, other_sizes: bool = False) -> pd.DataFrame:
+def transformer_code(results: pd.DataFrame) -> pd.DataFrame:
     """Its compiled rows, less any from before CUDA graphs were counted."""
     code = results.query("experiment == 'transformer_code'")
     has_graphs = code.reindex(columns=["graph_launches"]).graph_launches.notna()
-    code = code[has_graphs | (code.status != "ok")]
-    return code if other_sizes else code[code.sweep != "sizes"]
+    return code[has_graphs | (code.status != "ok")]
 
 
-def shallow_code(results: pd.DataFrame) -> pd.DataFrame:
-    """The thread's depth, on an H100."""
-    code = transformer_code(results).query("device == 'H100' and n == 3")
+def layered_code(results: pd.DataFrame) -> pd.DataFrame:
+    """The author's model at the author's sizes, with any changes that look for the cause."""
+    code = transformer_code(results)
+    for name, size in asdict(AUTHORS).items():
+        code = code if name == "n" else code[code[name] == size]
+    counts = code.groupby("run").variant.transform("size")
+    return leading(code[counts == counts.max()])
+
+
+def one_block_code(results: pd.DataFrame) -> pd.DataFrame:
+    """One block, at the thread's depth, on an H100."""
+    code = transformer_code(results).query("device == 'H100' and n == 3 and layers == 1")
+    code = code[code.sweep.isna()]
     counts = code.groupby("run").variant.transform("size")
     return select.first_case(leading(code[counts == counts.max()]))
 
@@ -117,41 +125,62 @@ def for_cards(results: pd.DataFrame) -> pd.DataFrame:
                 rows.append(
                     {**code, "experiment": "tile", "card": card.name, "predicted_s": seconds}
                 )
-    for _, code in transformer_code(results).query("status == 'ok'").iterrows():
+    for _, code in transformer_code(results).query("status == 'ok' and sweep.isna()").iterrows():
         rows.append({**code, "experiment": "transformer"})
-    keys = [
-        "experiment",
-        "card",
-        "variant",
-        "batch",
-        "dtype",
-        *_SIZES["tile"],
-        *_SIZES["transformer"],
-    ]
-    return pd.DataFrame(rows, columns=[*keys, "predicted_s", "commit"]).drop_duplicates(keys)
+    found = pd.DataFrame(rows, columns=[*_KEYS, "predicted_s", "commit"])
+    return _comparable(found.dropna(subset="predicted_s")).drop_duplicates(_KEYS)
+
+
+def _comparable(rows: pd.DataFrame) -> pd.DataFrame:
+    """With the keys as text, since a table holds 7 as 7.0 if any other row lacks that size."""
+
+    def text(value: object) -> str:
+        is_number = isinstance(value, int | float)
+        return "" if pd.isna(value) else f"{value:.0f}" if is_number else str(value)
+
+    return rows.assign(**{key: rows[key].map(text).astype(object) for key in _KEYS})
+
+
+def _timed_on_cards(results: pd.DataFrame) -> pd.DataFrame:
+    timed = results.query("platform == 'gpu' and kind == 'measured' and seconds > 0")
+    timed = timed.query(
+        "(experiment == 'transformer' and not devices > 1) "
+        "or (experiment == 'tile' and sweep == 'length')"
+    )
+    timed = timed.assign(card=[getattr(card_of(name), "name", None) for name in timed.device])
+    return _comparable(timed.dropna(subset="card"))[[*_KEYS, "device", "seconds"]]
+
+
+def _blind() -> pd.DataFrame:
+    return _comparable(pd.read_csv(shipped.PREDICTIONS, dtype={"jax": str}))
+
+
+def kept_blind(results: pd.DataFrame) -> pd.DataFrame:
+    """What `results/predictions.csv` should hold. A row follows the model until a card has run it.
+
+    Then it stays as it was, or stays out if there was none, so every row in the file is blind.
+    """
+    timed = pd.MultiIndex.from_frame(_timed_on_cards(results)[_KEYS])
+
+    def has_run(rows: pd.DataFrame) -> np.ndarray:
+        return pd.MultiIndex.from_frame(rows[_KEYS]).isin(timed)
+
+    old, new = _blind(), for_cards(results)
+    return pd.concat([old[has_run(old)], new[~has_run(new)]], ignore_index=True)
 
 
 def scored(results: pd.DataFrame, experiment: str) -> pd.DataFrame:
-    """Predictions beside the times measured on the same kind of card, at the same sizes."""
-    timed = results.query("experiment == @experiment and platform == 'gpu' and status == 'ok'")
-    if experiment == "tile":
-        timed = timed.query("sweep == 'length'")
-    keys = ["card", "variant", "batch", "dtype", *_SIZES[experiment]]
-    timed = timed.assign(card=[getattr(card_of(name), "name", None) for name in timed.device])
-    timed = timed.dropna(subset="card")[[*keys, "device", "seconds"]]
-    blind = pd.read_csv(shipped.RESULTS / BLIND).assign(made="before any run")
-    every = pd.concat([blind, for_cards(results).assign(made="since")])
-    every = every.query("experiment == @experiment").drop_duplicates(keys)
-    pairs = timed.astype(object).merge(every.astype(object), on=keys).drop_duplicates(keys)
+    """Predictions beside the times measured on the same card, with the same JAX and sizes."""
+    made = [_blind().assign(made="before it ran"), for_cards(results).assign(made="since")]
+    every = pd.concat(made).query("experiment == @experiment").drop_duplicates(_KEYS)
+    pairs = _timed_on_cards(results).merge(every, on=_KEYS).drop_duplicates(_KEYS)
     if pairs.empty:
         raise MissingError(
-            "the predictions are untested, for no run here is from a card that they were made for."
+            "the predictions are untested, for no run here has a card, a JAX and sizes that they "
+            "were made for."
         )
-    return (
-        pairs[["device", "variant", _SIZES[experiment][0], "made"]]
-        .assign(
-            **{"predicted ms": 1e3 * pairs.predicted_s, "measured ms": 1e3 * pairs.seconds},
-            error=(pairs.predicted_s / pairs.seconds - 1).map("{:+.0%}".format),
-        )
-        .infer_objects()
+    sizes = ["T"] if experiment == "tile" else ["layers", "n"]
+    return pairs[["device", "jax", "variant", *sizes, "made"]].assign(
+        **{"predicted ms": 1e3 * pairs.predicted_s, "measured ms": 1e3 * pairs.seconds},
+        error=(pairs.predicted_s / pairs.seconds - 1).map("{:+.0%}".format),
     )

@@ -7,21 +7,11 @@ import pandas as pd
 
 from loopcost import shipped
 from loopcost.measure import table
+from loopcost.workloads.shapes import SIZES
 
-SHAPE = ["width", "length", "batch", "dtype", "devices", "columns", "block_rows", "step_rows"]
-SHAPE += ["backend", "kernel"]
-_TELL_ROWS_APART = [
-    "variant",
-    "sweep",
-    "device",
-    "loop",
-    "T",
-    "n",
-    "share",
-    "trial",
-    "flag",
-    *SHAPE,
-]
+SHAPE = [*(size for size in SIZES if size not in ("T", "n")), "kernel"]
+"""What a figure keeps apart in panels. The two lengths are its axes."""
+_PLACE = ["variant", "sweep", "change", "device", "loop", "T", "n", "share", "trial", "flag"]
 
 
 class MissingError(LookupError):
@@ -70,7 +60,7 @@ def _with_ratios(run: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
         spelt_out = {f"{baseline} unroll=1": baseline}  # As format 1 labels it in a sweep.
         run = table.against(run.assign(variant=run.variant.replace(spelt_out)), baseline)
     # A long comparison may be measured in parts, each with the baseline in it.
-    return run.drop_duplicates([name for name in _TELL_ROWS_APART if name in run])
+    return run.drop_duplicates([name for name in (*_PLACE, *SHAPE) if name in run])
 
 
 def _requiring_a_result(rows: pd.DataFrame, baseline: str | None) -> pd.DataFrame:

@@ -10,9 +10,11 @@ import pandas as pd
 from loopcost.measure import table
 from loopcost.study.analysis import select
 from loopcost.study.analysis.select import MissingError, leading
+from loopcost.workloads import catalogue
 
-DEFAULT, ONE_LINE, TWO_LEVELS = "loopcost.scan", "jax.checkpoint", "two-level scan"
-WHILE, EQUINOX_WHILE = "loopcost.while_loop", "Equinox checkpointed"
+DEFAULT, ONE_LINE = catalogue.DEFAULT.family, catalogue.STOCK.family
+TWO_LEVELS, EQUINOX, PLAIN = map(str, (catalogue.TWO_LEVELS, catalogue.EQUINOX, catalogue.PLAIN))
+WHILE, EQUINOX_WHILE = catalogue.WHILE.family, catalogue.EQUINOX_WHILE.family
 
 
 def _chosen_and_scored(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
@@ -45,7 +47,7 @@ def best(rows: pd.DataFrame, within_bytes: float = np.inf) -> pd.Series:
 
 def scan_benchmark(results: pd.DataFrame) -> pd.DataFrame:
     """Times over Equinox's, with a name for each `workload`."""
-    rows = _chosen_and_scored(results.query("experiment == 'benchmark'"), "Equinox")
+    rows = _chosen_and_scored(results.query("experiment == 'benchmark'"), EQUINOX)
     rows = rows.sort_values(["n", "loop"], kind="stable")
     is_transformer = rows.loop == "transformer"
     names = rows.loop.mask(is_transformer, rows.n.map("transformer, n={:.0f}".format))
@@ -60,10 +62,10 @@ def of_scans(rows: pd.DataFrame) -> pd.DataFrame:
     found = {}
     for name, case in rows.groupby("workload", sort=False):
         equinox, default, line = (
-            best(case[case.variant == v]) for v in ("Equinox", DEFAULT, ONE_LINE)
+            best(case[case.variant == v]) for v in (EQUINOX, DEFAULT, ONE_LINE)
         )
         best_stock = best(case[case.family.isin([ONE_LINE, TWO_LEVELS])])
-        best_equinox = best(case[case.family == "Equinox"], equinox.temp_bytes)
+        best_equinox = best(case[case.family == EQUINOX], equinox.temp_bytes)
         ours = case[case.ours]
         found[name] = {
             "n": case.n.iloc[0],
@@ -80,10 +82,10 @@ def of_scans(rows: pd.DataFrame) -> pd.DataFrame:
 
 def over_rolled(rows: pd.DataFrame) -> pd.DataFrame:
     """Our settings, with `over`: the time over that with no `unroll` or `block`."""
-    rows = rows[rows.family.isin([DEFAULT, "lax.scan"])].sort_values("family")
+    rows = rows[rows.family.isin([DEFAULT, PLAIN])].sort_values("family")
     options = rows.reindex(columns=["memory", "hoist", "block"]).astype(object).fillna("")
     # With ample memory it is lax.scan, which every workload has, and which sorts first.
-    memory = options.memory.mask(rows.family == "lax.scan", "ample")
+    memory = options.memory.mask(rows.family == PLAIN, "ample")
     rolled = rows.ratio.where((rows.unroll == 1) & (options.block == ""))
     base = rolled.groupby([rows.workload, memory, options.hoist]).transform("first")
     return rows.assign(over=rows.ratio / base)[rows.ours]
@@ -92,7 +94,7 @@ def over_rolled(rows: pd.DataFrame) -> pd.DataFrame:
 def beyond_our_frontier(rows: pd.DataFrame) -> pd.DataFrame:
     """The rivals' settings that beat all of ours in no more memory, beyond noise."""
     timed = rows[rows.ratio > 0]
-    rivals = timed[timed.family.isin([ONE_LINE, TWO_LEVELS, "Equinox", "lax.scan"])]
+    rivals = timed[timed.family.isin([ONE_LINE, TWO_LEVELS, EQUINOX, PLAIN])]
 
     def wins(rival: pd.Series) -> bool:
         ours = timed[timed.ours & (timed.workload == rival.workload)]
@@ -140,4 +142,4 @@ def waits(results: pd.DataFrame) -> pd.DataFrame:
 def by_unroll(rows: pd.DataFrame) -> pd.DataFrame:
     """The loops that can be unrolled, with Equinox's inner loop as its `unroll`."""
     factor = rows.inner.fillna(rows.unroll) if "inner" in rows else rows.unroll
-    return rows.assign(unroll=factor).query("family != 'Python loop'")
+    return rows.assign(unroll=factor)[~rows.family.str.startswith(catalogue.PYTHON.family)]

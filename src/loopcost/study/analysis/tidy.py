@@ -8,7 +8,7 @@ from loopcost.measure import store, table
 from loopcost.workloads.shapes import SIZES, Shape
 
 OF_POINTS = ["run", "device", "platform", "jax", "profile", "kind", "experiment", "point", "sweep"]
-OF_POINTS += ["commit", "loop"]
+OF_POINTS += ["commit", "loop", "change"]
 OPTIONS = ["family", "unroll", "block", "slots", "policy", "memory", "hoist", "prevent_cse"]
 
 

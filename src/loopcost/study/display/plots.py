@@ -18,18 +18,14 @@ from matplotlib.figure import Figure
 
 from loopcost.study.analysis import select
 from loopcost.study.analysis.standings import DEFAULT
+from loopcost.study.analysis.two_loops import ON_THE_STEP
 from loopcost.study.display import show
-from loopcost.tuning.display import COLOURS as SCAN_COLOURS
+from loopcost.workloads.catalogue import BLUE, FAMILIES, GREEN, ORANGE, PINK, VERMILION
 
-# Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
-COLOURS = SCAN_COLOURS | {"Python loop": "#000000", "Equinox": "#CC79A7", "fori_loop": "#D55E00"}
-COLOURS |= {"loopcost fori_loop": "#0072B2", "float32 scalar": "#009E73", "two-level": "#8C6D31"}
-COLOURS |= {
-    "copy": "#777777",
-    "Equinox bounded": "#8C6D31",
-    "scan under cond": "#D55E00",
-    "lax.scan unroll=2": "#009E73",
-}
+COLOURS = {label: family.colour for label, family in FAMILIES.items()}
+COLOURS |= {"fori_loop": VERMILION, "loopcost fori_loop": BLUE, "float32 scalar": GREEN}
+COLOURS |= {ON_THE_STEP: COLOURS["jax.checkpoint"]}
+COLOURS |= {"copy": "#777777", "lax.scan unroll=2": FAMILIES["two-level scan"].colour}
 KINDS: dict[str, dict[str, object]] = {
     "measured": {"linestyle": "-", "marker": "o"},
     "compiled": {"linestyle": "-.", "marker": "s", "mfc": "white"},
@@ -43,7 +39,7 @@ STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 
 def _palette(labels: Iterable[str]) -> dict[str, str]:
     """The colour of the longest name that a label starts with, or else the next spare one."""
-    spare = itertools.cycle(["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#555555"])
+    spare = itertools.cycle([BLUE, VERMILION, GREEN, PINK, ORANGE, "#555555"])
     return {
         label: COLOURS.get(max(filter(label.startswith, COLOURS), key=len, default=""))
         or next(spare)

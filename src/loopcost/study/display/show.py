@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 from IPython.display import display
+from tabulate import tabulate
 
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
@@ -65,9 +66,14 @@ def markdown(rows: pd.DataFrame, caption: str) -> str:
 
     columns = [cells(rows[name]) for name in rows]
     numeric = [all(re.match(r"[-+≈–\d]", cell) for cell in column) for column in columns]
-    lines = [[plain(name) for name in rows], ["--:" if flag else ":--" for flag in numeric]]
-    lines += map(list, zip(*columns, strict=True))
-    return f"*{caption}*\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = tabulate(
+        dict(enumerate(columns)),
+        [plain(name) for name in rows],
+        "pipe",
+        disable_numparse=True,
+        colalign=["right" if flag else "left" for flag in numeric] if len(rows) else None,
+    )
+    return f"*{caption}*\n\n{table}"
 
 
 def table(rows: pd.DataFrame, caption: str, of: pd.DataFrame | None = None) -> None:
@@ -103,3 +109,8 @@ def listing(*parts: Callable[..., object] | Path) -> None:
     """The source of the very code that runs."""
     sources = [p.read_text("utf-8") if isinstance(p, Path) else inspect.getsource(p) for p in parts]
     text("```python\n" + "\n\n".join(sources) + "```")
+
+
+def excerpt(code: str) -> None:
+    """Lines of a compiler's output. They are from a run, so no fence could be trusted to hold."""
+    text("\n".join(f"    {line}" for line in code.splitlines()))

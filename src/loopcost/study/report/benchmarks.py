@@ -207,6 +207,12 @@ def flags(results: pd.DataFrame) -> Iterator[str]:
         f"Time over that with no flag, {source(rows)}. Each row is a process of its own, so only "
         "large ratios mean anything.",
     )
+    asked = rows[rows.flag.str.contains("WHILE")].reindex(columns=["variant", "flag", "captured"])
+    for flag, loops in asked[asked.captured.eq(False)].groupby("flag"):
+        yield (
+            f"Under {plain(flag)}, XLA left a loop of {plain(', '.join(loops.variant))} outside "
+            "its graphs. Those times say nothing of what a graph would gain."
+        )
 
 
 def harness(results: pd.DataFrame) -> Iterator[str]:

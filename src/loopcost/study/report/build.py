@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from loopcost import shipped
-from loopcost.measure import store
+from loopcost.measure import store, verdicts
+from loopcost.measure.privacy import without_home
 from loopcost.study.report import page
 
 MANIFEST = ".loopcost-report.json"
@@ -36,6 +37,8 @@ def execute(
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=env)
         if done.returncode:
             raise ValueError(f"{file} failed: {done.stderr.strip().splitlines()[-1]}")
+        # A warning names the file that it came from, and readers send us their reports.
+        (folder / file).write_text(without_home((folder / file).read_text("utf-8")), "utf-8")
         report(f"executed {file}")
 
 
@@ -44,24 +47,7 @@ def _digest(path: Path) -> str:
 
 
 def _written(out: Path) -> dict[str, str]:
-    if (out / MANIFEST).exists():
-        return dict(json.loads((out / MANIFEST).read_bytes()))
-    # Version 0.1 kept no list. Its notebooks are those that it ran with `runs` and nothing else.
-    index = out / "index.html"
-    if not (index.is_file() and page.TITLE.encode() in index.read_bytes()):
-        return {}
-    notebooks = [
-        path
-        for path in out.glob("notebooks/*.ipynb")
-        if list(
-            json.loads(path.read_bytes())["metadata"].get("papermill", {}).get("parameters", ())
-        )
-        == ["runs"]
-    ]
-    return {
-        p.relative_to(out).as_posix(): _digest(p)
-        for p in [index, *notebooks, *out.glob("figures/*.png")]
-    }
+    return dict(json.loads((out / MANIFEST).read_bytes())) if (out / MANIFEST).exists() else {}
 
 
 def require_ours(out: Path, figures: Sequence[str] = ()) -> None:
@@ -79,24 +65,39 @@ def require_ours(out: Path, figures: Sequence[str] = ()) -> None:
             )
 
 
-def report(runs: Sequence[Path], out: Path, progress: Callable[[str], None]) -> Path:
-    """Write `out/index.html`, with its notebooks and figures beside it."""
-    store.read_runs(*runs)  # Names a bad folder before any notebook starts.
+def _copied(runs: Sequence[store.Run], kept: Sequence[Mapping[str, str]], to: Path) -> list[str]:
+    """A notebook shows its parameters, so it is given copies of the runs, by relative paths."""
+    names = [f"runs/{run.name.strip('/')}" for run in runs]
+    for name, run, entries in zip(names, runs, kept, strict=True):
+        (to / name).mkdir(parents=True, exist_ok=True)
+        for file in (store.HEADER, store.POINTS):
+            if (run.folder / file).exists():
+                shutil.copyfile(run.folder / file, to / name / file)
+        (to / name / store.VERDICTS).write_bytes(verdicts.encode(entries))
+    return names
+
+
+def report(
+    runs: Sequence[store.Run],
+    verdicts_of_runs: Sequence[Mapping[str, str]],
+    out: Path,
+    progress: Callable[[str], None],
+) -> Path:
+    """Write `out/index.html`, with its notebooks and figures. With no runs, of the published."""
     require_ours(out)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
-        folders = [str(run.expanduser().resolve()) for run in runs]
+        folders = _copied(runs, verdicts_of_runs, Path(name))
         execute(page.CHAPTERS, Path(name), {"runs": folders}, progress)
         rendered = page.render(Path(name))
         files = {f"notebooks/{path.name}": path.read_bytes() for path in Path(name).glob("*.ipynb")}
     files |= {f"figures/{name}": png for name, png in rendered.figures.items()}
     files["index.html"] = rendered.html.encode()
     require_ours(out, list(files))
-    if (out / MANIFEST).exists():
-        for stale, digest in _written(out).items():
-            old = out / "figures" / Path(stale).name
-            if stale not in files and old.is_file() and _digest(old) == digest:
-                old.unlink()
+    for stale, digest in _written(out).items():
+        old = out / "figures" / Path(stale).name
+        if stale not in files and old.is_file() and _digest(old) == digest:
+            old.unlink()
     for name, content in files.items():
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(content)

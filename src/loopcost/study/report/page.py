@@ -18,7 +18,6 @@ CHAPTERS = (
     "summary", "pallas_loop", "machine_code", "universal_transformer", "traffic",
     "checkpointed_scan", "halting", "small_loops", "methods",
 )  # fmt: skip
-TITLE = "<title>What loops cost in JAX</title>"
 RICHEST_FIRST = [
     "image/png",
     "image/jpeg",

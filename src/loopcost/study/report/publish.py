@@ -1,14 +1,16 @@
-"""Rebuild every published file from results/: `python -m loopcost.study.report.publish`."""
+"""Rebuild every published file from results/."""
 
 import json
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import nbformat
 
 from loopcost import shipped
-from loopcost.study.analysis import evidence, predictions
+from loopcost.measure import store
+from loopcost.study.analysis import constants, evidence, predictions
 from loopcost.study.report import benchmarks, build, page
 
 _QUOTED = re.compile(r"(?<=<!-- )(\S+) -->\n.*?(?=<!-- /\1 -->)", re.DOTALL)
@@ -46,12 +48,11 @@ def derived_files(root: Path) -> dict[Path, bytes]:
     return files | {root / "figures" / name: png for name, png in rendered.figures.items()}
 
 
-def _keep_the_blind_predictions() -> None:
-    """They follow the model until a run on a card is published, and then stay as they are."""
-    results = evidence.load()
-    if not (results.platform == "gpu").any():
-        blind = predictions.for_cards(results)
-        blind.to_csv(shipped.RESULTS / predictions.BLIND, index=False, float_format="%.6g")
+def _write_what_the_models_use() -> None:
+    runs = store.read_runs(*shipped.published_runs())
+    shipped.CONSTANTS.write_text(json.dumps(constants.by_card(runs), indent=2) + "\n")
+    blind = predictions.kept_blind(evidence.load())
+    blind.to_csv(shipped.PREDICTIONS, index=False, float_format="%.6g")
 
 
 def _without_traces_of_the_run(notebook: Path) -> str:
@@ -66,10 +67,10 @@ def _without_traces_of_the_run(notebook: Path) -> str:
     return json.dumps(content, indent=1, sort_keys=True, ensure_ascii=False) + "\n"
 
 
-def main() -> None:
-    _keep_the_blind_predictions()
+def publish(progress: Callable[[str], None]) -> None:
+    _write_what_the_models_use()
     with tempfile.TemporaryDirectory() as name:
-        build.execute([*page.CHAPTERS, "your_loop"], Path(name), {}, print)
+        build.execute([*page.CHAPTERS, "your_loop"], Path(name), {}, progress)
         for notebook in Path(name).glob("*.ipynb"):
             (shipped.NOTEBOOKS / notebook.name).write_text(
                 _without_traces_of_the_run(notebook), "utf-8"
@@ -80,7 +81,3 @@ def main() -> None:
     for path, content in files.items():
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
-
-
-if __name__ == "__main__":
-    main()
