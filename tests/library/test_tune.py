@@ -15,7 +15,7 @@ import loopcost
 from loopcost.loops.calling import Written
 from loopcost.loops.setting import Setting
 from loopcost.loops.sizes import parse_bytes
-from loopcost.measure import timing
+from loopcost.measure import program as programs
 from loopcost.measure.statistics import Ratio
 from loopcost.tuning import candidates, search
 from loopcost.tuning.advice import Advice, Candidate
@@ -44,8 +44,8 @@ ARGS = (np.full(256, 0.5, "float32"), np.ones((400, 1), "float32"))
 
 
 def test_advice_within_a_limit(basics_only, monkeypatch, capsys):
-    ran, call = [], timing.Program.call
-    monkeypatch.setattr(timing.Program, "call", lambda p: ran.append(p.temp_bytes) or call(p))
+    ran, call = [], programs.Program.call
+    monkeypatch.setattr(programs.Program, "call", lambda p: ran.append(p.temp_bytes) or call(p))
     config = dict(jax.config.values)
 
     advice = loopcost.tune(make_step, *ARGS, memory="200 KiB", budget=LONG_ENOUGH)
@@ -74,9 +74,9 @@ def test_nothing_fits(basics_only):
 
 
 def test_where_checkpoints_raise_memory_the_advice_still_fits(basics_only, monkeypatch):
-    monkeypatch.setattr(timing.Program, "sample", lambda program, calls: 1.0)
+    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
     loop = small.row_updates(300)
-    limit = 1.5 * timing.build(loop.make_step(lax.scan), loop.args).temp_bytes
+    limit = 1.5 * programs.build(loop.make_step(lax.scan), loop.args).temp_bytes
     advice = loopcost.tune(loop.make_step, *loop.args, memory=limit, budget=LONG_ENOUGH)
     assert advice.best.setting == PLAIN
     assert advice.table.temp_bytes.max() > limit
@@ -94,7 +94,7 @@ def test_a_wrong_candidate_is_never_advised_and_a_tie_goes_to_the_simplest(
         return 1.0 if program is first.setdefault("program", program) else 0.99
 
     first = {}
-    monkeypatch.setattr(timing.Program, "sample", sample)
+    monkeypatch.setattr(programs.Program, "sample", sample)
     advice = loopcost.tune(make_step, 1.0, budget=LONG_ENOUGH, progress=False)
     assert advice.table.set_index("setting").status["loopcost step"] == "wrong"
     assert advice.verdict.startswith("Keep plain lax.scan")
@@ -163,8 +163,8 @@ def test_the_diagnosis_follows_the_measurements(setting, temp_bytes, speedup, li
 
 
 def test_stock_jax_wins_a_tie(basics_only, monkeypatch):
-    monkeypatch.setattr(timing.Program, "sample", lambda program, calls: 1.0)
-    limit = timing.build(make_step(Written(STOCK)), ARGS).temp_bytes
+    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
+    limit = programs.build(make_step(Written(STOCK)), ARGS).temp_bytes
     advice = loopcost.tune(make_step, *ARGS, memory=limit, budget=LONG_ENOUGH, progress=False)
     assert advice.best.code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
     assert any(candidate.setting.memory for candidate in advice.candidates)
@@ -300,7 +300,7 @@ def test_a_while_loop_is_tuned_for_unroll_and_memory(monkeypatch):
 
         return jax.grad(loss)
 
-    monkeypatch.setattr(timing.Program, "sample", lambda program, calls: 1.0)
+    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
     advice = loopcost.tune(make_step, 0.5, memory="300 kB", budget=LONG_ENOUGH, progress=False)
     assert advice.best.code == "loopcost.while_loop(cond, body, init, max_steps=900, memory=300000)"
     assert advice.best.temp_bytes <= 300_000 < advice.candidates[0].temp_bytes

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import jax
-import psutil
 
 from loopcost.measure.privacy import without_paths
 
@@ -164,6 +163,8 @@ def free_bytes(args: object = ()) -> int | None:
 
 def host_free_bytes() -> int:
     """psutil reports the whole host, even in a container that may use only part of it."""
+    import psutil  # `import loopcost` loads nothing but JAX.
+
     available, container = psutil.virtual_memory().available, _read("/sys/fs/cgroup/memory.max")
     return min(available, int(container)) if container.strip().isdigit() else available
 
