@@ -20,6 +20,8 @@ unexport PYTHONDONTWRITEBYTECODE
 UV := .venv-uv/bin/uv
 TOOLS := .venv-test/bin
 LIBRARY_TESTS := bin/pytest -n 2 --dist worksteal tests/library
+# These run again under JAX's next jax.checkpoint.
+MEMORY_TESTS := $(patsubst %,tests/library/test_%.py,limits scan_memory scan_promises with_scan)
 comma := ,
 
 # $(call install,EXTRAS,PINS) makes the environment that holds the target.
@@ -39,6 +41,7 @@ test: .venv-test/ready
 	$(TOOLS)/ruff format --check .
 	$(TOOLS)/mypy
 	$(TOOLS)/pytest -n 2 --dist worksteal
+	JAX_REMAT3=1 $(TOOLS)/pytest -n 2 --dist worksteal $(MEMORY_TESTS)
 	JAX_PLATFORMS=cpu PATH="$(CURDIR)/$(TOOLS):$$PATH" pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks
 
 test-versions: $(OLDER_JAX:%=.venv-jax-%/ready) $(NEWER_JAX:%=.venv-newer-%/ready)

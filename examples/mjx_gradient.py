@@ -9,9 +9,10 @@ import loopcost
 
 jax.config.update("jax_enable_x64", True)
 
+# A solver that starts at its answer takes no step, so the gradient of its steps would be wrong.
 BALL = """
 <mujoco>
-  <option iterations="50" tolerance="1e-12"/>
+  <option iterations="50" tolerance="1e-12"><flag warmstart="disable"/></option>
   <worldbody>
     <geom type="plane" size="5 5 .1"/>
     <body pos="0 0 .099"><freejoint/><geom type="sphere" size=".1"/></body>
@@ -27,11 +28,12 @@ def loss(velocity):
     return jnp.sum(data.qpos[:3] ** 2)
 
 
-velocity, nudge = jnp.array([1.0, 0.4, -0.2, 0.5, 2.0, 0.1]), 1e-6
-gradient = jax.jit(jax.grad(loopcost.with_scan(loss)))(velocity)
-value = jax.jit(loss)
-differences = jnp.array(
-    [(value(velocity + step) - value(velocity - step)) / (2 * nudge) for step in nudge * jnp.eye(6)]
-)
-error = jnp.linalg.norm(gradient - differences) / jnp.linalg.norm(differences)
-print(f"gradient    {gradient}\ndifferences {differences}\nrelative error {error:.1e}")
+gradient_of = jax.jit(jax.grad(loopcost.with_scan(loss, while_loop=loopcost.while_loop)))
+value, nudge = jax.jit(loss), 1e-6
+for name, velocity in {"rolling": [1.0, 0.4, -0.2, 0.5, 2.0, 0.1], "at rest": [0.0] * 6}.items():
+    start = jnp.array(velocity)
+    ahead, behind = (jnp.array([value(start + v) for v in s * jnp.eye(6)]) for s in (nudge, -nudge))
+    gradient, differences = gradient_of(start), (ahead - behind) / (2 * nudge)
+    error = jnp.linalg.norm(gradient - differences) / jnp.linalg.norm(differences)
+    print(f"{name}: relative error {error:.1e}")
+    print(f"  gradient    {gradient}\n  differences {differences}")

@@ -1,5 +1,5 @@
 """Loops for Pallas kernels."""
 
-from loopcost.loops.fori import fori_loop
+from loopcost.loops.fori_loop import fori_loop
 
 __all__ = ["fori_loop"]

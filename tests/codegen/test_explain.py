@@ -18,12 +18,11 @@ from loopcost.codegen import compiler, constants, graphs
 from loopcost.codegen.cards import CARDS
 from loopcost.codegen.explanation import Explanation
 from loopcost.codegen.hlo import Module
-from loopcost.loops import compat
 from loopcost.measure import store
 from loopcost.measure.records import Record
 from loopcost.study.analysis.constants import by_card
 from loopcost.study.experiments import ceilings
-from loopcost.workloads import mosaic, recurrent, tile
+from loopcost.workloads import backends, mosaic, recurrent, tile
 from loopcost.workloads.strategies import evaluations
 
 compiles = pytest.mark.codegen
@@ -311,7 +310,7 @@ def moving_average(steps, unroll=1, interpret=False):
 
         y_ref[...] = loopcost.pallas.fori_loop(0, steps(), step, jnp.zeros(128), unroll=unroll)
 
-    options = {"compiler_params": compat.triton_params(interpret), "interpret": interpret}
+    options = {"compiler_params": backends.triton_params(interpret), "interpret": interpret}
     return pl.pallas_call(kernel, shaped(128), grid=(4,), **options)
 
 

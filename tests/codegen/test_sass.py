@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from loopcost import explain
 from loopcost.codegen import roofline, sass
 from loopcost.codegen.cards import CARDS, card_of
-from loopcost.loops.compat import triton_params
+from loopcost.workloads.backends import triton_params
 
 
 def listing(*lines):

@@ -5,7 +5,6 @@ import random
 import jax
 import pytest
 
-from loopcost.loops import compat
 from loopcost.measure import machine
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.attempts import Attempts
@@ -14,7 +13,7 @@ from loopcost.study.experiments import _stopping, attention, ceilings, early_sto
 from loopcost.study.parameters import Parameters
 from loopcost.study.plan import EFFORTS, Plan
 from loopcost.study.running.execution import Execution
-from loopcost.workloads import transformer
+from loopcost.workloads import backends, transformer
 from loopcost.workloads.catalogue import EQUINOX_WHILE, strategy
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +29,7 @@ def on_the_card():
 def triton():
     if float(jax.devices("gpu")[0].compute_capability) < 8:
         pytest.skip("this card has no Triton back end, which needs compute capability 8.0")
-    if not compat.HAS_TRITON:
+    if not backends.HAS_TRITON:
         pytest.skip("this JAX has no Triton back end")
 
 

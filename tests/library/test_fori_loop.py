@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 
 from loopcost import explain
-from loopcost.loops.compat import triton_params
 from loopcost.pallas import fori_loop
+from loopcost.workloads.backends import triton_params
 from loopcost.workloads.mosaic import mosaic_kernel
 
 SIZE = 16
@@ -93,7 +93,7 @@ def test_each_trip_holds_unroll_steps():
 @pytest.mark.parametrize(
     ("upper", "unroll", "error", "cause"),
     [
-        (4, 0, ValueError, "at least 1"),
+        (4, -1, ValueError, "at least 1"),
         (4, "2", TypeError, "int or a bool"),
         (4.0, 1, TypeError, "integer scalars"),
         (4, True, ValueError, "known while tracing"),
@@ -105,7 +105,7 @@ def test_bad_arguments_name_the_cause(upper, unroll, error, cause):
 
 
 def test_only_the_interpreter_outlives_the_triton_back_end(monkeypatch):
-    monkeypatch.setattr("loopcost.loops.compat.HAS_TRITON", False)
+    monkeypatch.setattr("loopcost.workloads.backends.HAS_TRITON", False)
     assert triton_params(interpret=True) is None
     with pytest.raises(NotImplementedError, match=r"needs JAX 0\.12\.1 or older"):
         triton_params(interpret=False)

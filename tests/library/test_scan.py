@@ -96,18 +96,7 @@ def test_transformations(checkpoint, name):
         return jax.jit(TRANSFORMS[name](partial(simple_loss, scan)))(w, xs)
 
     ours = partial(loopcost.scan, checkpoint=checkpoint, unroll=2 if checkpoint == "none" else 1)
-    if checkpoint == "binomial" and name in ("jvp", "jacfwd", "grad of grad"):
-        with pytest.raises(TypeError, match="use checkpoint='nested'"):
-            run(ours)
-    else:
-        assert_close(run(ours), run(lax.scan))
-
-
-def test_binomial_refuses_forward_mode_without_jit():
-    w, _, xs = inputs(7)
-    loss = partial(simple_loss, partial(loopcost.scan, checkpoint="binomial"))
-    with pytest.raises(TypeError, match="use checkpoint='nested'"):
-        jax.jvp(loss, (w, xs), (w, xs))
+    assert_close(run(ours), run(lax.scan))
 
 
 @each_schedule

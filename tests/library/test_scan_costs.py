@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import loopcost
-from loopcost.loops import revolve
+from loopcost.loops.reverse import revolve
 from loopcost.loops.schedules.nested import levels
 from loopcost.workloads import recurrent
 

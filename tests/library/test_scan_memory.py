@@ -10,7 +10,7 @@ from jax import lax
 from support import assert_close, least_named, temp_bytes
 
 import loopcost
-from loopcost.loops import compat
+from loopcost.loops._jax import versions
 from loopcost.workloads import recurrent, small
 
 
@@ -94,7 +94,7 @@ def test_hoisting_batches_a_chunks_inputs_and_is_a_no_op_where_nothing_can_move(
     assert program(hoist=True) == program()
 
 
-@pytest.mark.skipif(not compat.BARRIERS_HOLD, reason="needs JAX 0.11")
+@pytest.mark.skipif(not versions.BARRIERS_HOLD, reason="needs JAX 0.11")
 def test_an_unrolled_stencil_grows_no_faster_than_its_steps():
     loop = small.wave(64)
 

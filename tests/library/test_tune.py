@@ -12,14 +12,13 @@ from jax import lax
 from support import needs_nnx
 
 import loopcost
-from loopcost.loops.calling import Written
-from loopcost.loops.setting import Setting
-from loopcost.loops.sizes import parse_bytes
+from loopcost.loops.options import parse_bytes
 from loopcost.measure import program as programs
 from loopcost.measure.statistics import Ratio
 from loopcost.tuning import candidates, search
 from loopcost.tuning.advice import Advice, Candidate
 from loopcost.tuning.candidates import BINOMIAL, PLAIN, STEP, STOCK
+from loopcost.tuning.setting import Setting
 from loopcost.tuning.step import Call, Step
 from loopcost.workloads import small
 
@@ -86,7 +85,7 @@ def test_a_wrong_candidate_is_never_advised_and_a_tie_goes_to_the_simplest(
     basics_only, monkeypatch
 ):
     def make_step(scan):
-        error = scan == Written(STEP)
+        error = scan == STEP
         return lambda x: scan(lambda h, _: (h / 2, None), x, length=20)[0] + error
 
     def sample(program, calls):
@@ -164,7 +163,7 @@ def test_the_diagnosis_follows_the_measurements(setting, temp_bytes, speedup, li
 
 def test_stock_jax_wins_a_tie(basics_only, monkeypatch):
     monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
-    limit = programs.build(make_step(Written(STOCK)), ARGS).temp_bytes
+    limit = programs.build(make_step(STOCK), ARGS).temp_bytes
     advice = loopcost.tune(make_step, *ARGS, memory=limit, budget=LONG_ENOUGH, progress=False)
     assert advice.best.code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
     assert any(candidate.setting.memory for candidate in advice.candidates)

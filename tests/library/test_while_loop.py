@@ -12,7 +12,7 @@ from jax.experimental import checkify, io_callback
 from support import assert_close, least_named, temp_bytes
 
 import loopcost
-from loopcost.loops import online
+from loopcost.loops.reverse import online
 
 
 def python_loop(cond, body, carry, max_steps=None):
@@ -150,6 +150,9 @@ TRANSFORMS = {
         lambda w: loopcost.scan(lambda c, x: (f(w, x + c), None), 0.0, STARTS)[0]
     ),
     "hessian": lambda f: jax.hessian(lambda w: f(w, 40.0)),
+    "grad of vmap of grad": lambda f: jax.grad(
+        lambda w: jax.vmap(jax.grad(f), (None, 0))(w, STARTS).sum()
+    ),
     "jacfwd of jacfwd": lambda f: jax.jacfwd(jax.jacfwd(lambda w: f(w, 40.0))),
 }
 
@@ -172,12 +175,6 @@ def test_transformations_with_no_nan_from_a_step_not_taken(name, options):
     assert_close(run(partial(loopcost.while_loop, **options)), run(masked_scan))
 
 
-@pytest.mark.parametrize("inner", [jax.grad, jax.jacfwd])
-def test_a_gradient_of_a_derivative_is_refused_in_a_sentence(inner):
-    with pytest.raises(TypeError, match="no gradient of a derivative"):
-        jax.grad(inner(lambda w: shrinking(loopcost.while_loop, w, 40.0)))(0.3)
-
-
 def test_undifferentiated_it_is_one_plain_loop_and_stops_at_its_bound():
     def count(**options):
         return loopcost.while_loop(lambda i: i < 10, lambda i: i + 1, 0, **options)
@@ -188,8 +185,7 @@ def test_undifferentiated_it_is_one_plain_loop_and_stops_at_its_bound():
         7,
         10,
     ]
-    with jax.disable_jit():
-        assert count(max_steps=7) == 7
+    assert count(max_steps=7, unroll=True) == 7
     text = jax.jit(partial(shrinking, loopcost.while_loop)).lower(0.3, 9.0).as_text()
     assert text.count("stablehlo.while") == 1 and "dynamic_update_slice" not in text
 
@@ -291,8 +287,8 @@ def test_under_other_configurations(config):
     [
         ({"max_steps": -1}, ValueError, "max_steps must be at least 0"),
         ({"max_steps": 2.5}, TypeError, "max_steps must be an int"),
-        ({"unroll": 0}, ValueError, "unroll must be at least 1"),
-        ({"unroll": True}, TypeError, "unroll must be an int"),
+        ({"unroll": -1}, ValueError, "unroll must be at least 1"),
+        ({"unroll": True}, ValueError, "length must then be known"),
         ({"unroll": 10**6}, ValueError, "write out 1,000,000 steps"),
         ({"memory": "lots"}, ValueError, "memory must be"),
     ],
@@ -304,7 +300,7 @@ def test_bad_options_name_the_cause(options, error, cause):
 
 @pytest.mark.parametrize("name", ["grad of vmap", "jacrev", "jvp of vmap"])
 def test_with_scan_makes_a_librarys_loop_differentiable(name):
-    ours = loopcost.with_scan(partial(shrinking, lax.while_loop))
+    ours = loopcost.with_scan(partial(shrinking, lax.while_loop), while_loop=loopcost.while_loop)
     assert_close(
         *(jax.jit(TRANSFORMS[name](f))(0.3) for f in (ours, partial(shrinking, masked_scan)))
     )
@@ -322,7 +318,8 @@ def test_with_scan_reaches_traced_bounds_and_loops_that_are_already_batched():
         jax.jit(jax.grad(loopcost.with_scan(power, while_loop=None)))(2.0, 4)
 
     def total(loop, w):
-        return jax.vmap(partial(shrinking, loop, w))(STARTS[1:]).sum()
+        return jax.vmap(partial(shrinking, loop, w))(STARTS).sum()
 
-    found = jax.grad(loopcost.with_scan(partial(total, lax.while_loop)))(0.3)
+    ours = loopcost.with_scan(partial(total, lax.while_loop), while_loop=loopcost.while_loop)
+    found = jax.grad(ours)(0.3)
     assert_close(found, jax.grad(partial(total, masked_scan))(0.3))

@@ -5,6 +5,7 @@ from functools import partial
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P, lax
 from support import assert_close, examples, needs_nnx, python, temp_bytes
@@ -59,10 +60,10 @@ def test_a_scan_in_a_while_loop_is_reached():
     assert_close(loopcost.with_scan(function)(XS[3]), function(XS[3]))
 
 
-def test_a_custom_rule_keeps_its_meaning_and_no_scan_is_a_warning():
+def test_a_custom_rule_keeps_its_meaning_and_the_warning_names_it():
     function = jax.custom_vjp(inner)
     function.defvjp(lambda w: (inner(w), None), lambda _, ct: (7 * ct,))
-    with pytest.warns(UserWarning, match="found no scan"):
+    with pytest.warns(UserWarning, match="all lie behind custom derivative rules"):
         gradient = jax.grad(lambda w: loopcost.with_scan(function)(w).sum())(XS[3])
     assert gradient.tolist() == [7] * 4
 
@@ -134,3 +135,79 @@ def test_a_numpyro_model_is_told_what_to_wrap():
 
     with pytest.raises(Exception, match=r"with_scan.*log density"):
         numpyro.infer.util.log_density(loopcost.with_scan(model), (), {}, {"w": 0.5})
+
+
+@needs_nnx
+def test_a_module_keeps_the_mode_that_the_function_gave_it():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def loss(model):
+        model.eval()
+        return lax.scan(lambda h, _: (model(h), None), jnp.ones(2), length=3)[0].sum()
+
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    assert loopcost.with_scan(loss)(model) == 2 and model.layers[0].deterministic
+
+
+def test_a_loop_inside_what_it_cannot_rebuild_is_a_warning():
+    def loss(w):
+        return inner(jax.custom_batching.sequential_vmap(inner)(w))
+
+    with pytest.warns(UserWarning, match=r"cannot see into .* at .*test_with_scan.py"):
+        loopcost.with_scan(loss)(XS[3])
+
+
+def root(a):
+    return lax.while_loop(lambda x: jnp.abs(x * x - a) > 1e-5, lambda x: (x + a / x) / 2, 2.0)
+
+
+def root_with_a_flag(a):
+    def step(held):
+        return jnp.abs(held[1] ** 2 - a) < 1e-5, (held[1] + a / held[1]) / 2
+
+    return lax.while_loop(lambda held: ~held[0], step, (False, 2.0))[1]
+
+
+@pytest.mark.parametrize("solver", [root, root_with_a_flag])
+def test_a_solvers_gradient_stays_refused_and_its_forward_mode_stays_jaxs(solver):
+    """Started at its answer, `root` takes no step, so its steps have a gradient of 0, not 0.25."""
+    line = rf"test_with_scan.py:\d+.*{solver.__name__}"
+    with pytest.raises(ValueError, match=rf"{line}.*while_loop=loopcost.while_loop.*custom_root"):
+        jax.grad(loopcost.with_scan(solver))(4.0)
+    assert jax.jacfwd(loopcost.with_scan(solver))(9.0) == jax.jacfwd(solver)(9.0)
+
+
+PARTS = ["rbg keys", "a mean", "a root", "a constant of its own", "an inner scan"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_around_a_vmap_it_changes_no_value_and_its_gradient_is_forward_modes(seed):
+    rng = np.random.default_rng(seed)
+    parts = {PARTS[seed % len(PARTS)], *(name for name in PARTS if rng.random() < 0.2)}
+    counts = rng.permutation([0, *rng.integers(1, 8, 3)])
+    keys = jax.random.split(jax.random.key(0, impl="rbg" if "rbg keys" in parts else None), 4)
+    are_independent = not parts & {"rbg keys", "a mean"}
+
+    def walk(w, key, n, own):
+        def step(held):
+            left, key, x = held
+            key, now = jax.random.split(key)
+            x = jnp.sin(w * x) + jax.random.normal(now)
+            if "a mean" in parts:
+                x += lax.pmean(x, "batch")
+            if "a root" in parts and are_independent:
+                x *= jnp.sqrt(w * left)  # Its derivative is infinite once no step is left.
+            if "a constant of its own" in parts:
+                x *= own
+            if "an inner scan" in parts:
+                x = lax.scan(lambda x, _: (jnp.sin(x), None), x, length=3)[0]
+            return left - 1, key, x
+
+        return lax.while_loop(lambda held: held[0] > 0, step, (n, key, own))[2]
+
+    def walks(w):
+        return jax.vmap(walk, (None, 0, 0, 0), axis_name="batch")(w, keys, counts, XS[9])
+
+    ours = loopcost.with_scan(walks)
+    assert_close(jax.jit(ours)(0.7), walks(0.7))
+    assert_close(jax.jit(jax.jacrev(ours))(0.7), jax.jacfwd(walks)(0.7), rtol=1e-3)

@@ -37,7 +37,7 @@ def test_only_an_edit_that_changes_a_program_marks_it(tmp_path):
         return [line.split()[0] for line in lines if "commit" in line and words in line]
 
     assert run(*MEASURE.split()).returncode == 0 and marked("") == []
-    with (package / "loops/compat.py").open("a") as file:
+    with (package / "loops/options.py").open("a") as file:
         file.write("\n\ndef unused():\n    return 1\n")
     assert marked("not checked") == ["simulator", "tile"]
     assert run("-c", CHECK).returncode == 0 and marked("") == []

@@ -23,11 +23,12 @@ from jax.extend import core
 from loopcost.codegen import refusals, trips
 from loopcost.codegen.cards import Card
 from loopcost.codegen.sass import count as count_instructions
-from loopcost.loops import compat
+from loopcost.loops._jax import jaxprs
 from loopcost.measure import idleness, machine, program
 
 _ONE_AT_A_TIME = threading.Lock()
 """Loading the plugin changes the whole process."""
+_KERNEL_CALLS = ("pallas_call", "mpmd_map", "core_map")
 _MISSING = (
     "compiling for a GPU needs Linux and loopcost's codegen extra: in a checkout, run "
     "pip install '.[codegen]'"
@@ -81,6 +82,16 @@ class Compiled:
     kernels: list[Kernel]
 
 
+def _register_compiler(plugin: str) -> None:
+    """Load a CUDA plugin that refused for want of libraries that compiling never uses."""
+    platforms = jax.config.jax_platforms
+    jax.config.update("jax_platforms", "cpu")  # It checks for them only if it may be chosen.
+    try:
+        importlib.import_module(plugin).initialize()
+    finally:
+        jax.config.update("jax_platforms", platforms)
+
+
 @contextmanager
 def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
     """Trace for a card, whatever devices there are."""
@@ -97,7 +108,7 @@ def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
         try:
             topology = describe()
         except NotImplementedError:
-            compat.register_compiler(f"jax_plugins.xla_cuda{cuda}")
+            _register_compiler(f"jax_plugins.xla_cuda{cuda}")
             topology = describe()
     mesh = topologies.make_mesh(topology, (1,), ("card",))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -128,9 +139,9 @@ def compile_for(
             if "mesh" not in str(error).lower():
                 raise
             raise NotImplementedError(refusals.NAMES_A_MESH) from error
-        jaxpr = compat.opened(traced.jaxpr)[0]
+        jaxpr = jaxprs.opened(traced.jaxpr)[0]
         idleness.require_a_result(traced.jaxpr)
-        eqns = list(compat.equations(compat.pruned(jaxpr).eqns))
+        eqns = list(jaxprs.equations(jaxprs.pruned(jaxpr).eqns))
         refusals.require_no_callback(eqns)
         refusals.require_no_mesh(eqns, sharding.mesh.abstract_mesh)
         calls = _compiled_kernels(eqns)
@@ -153,7 +164,7 @@ def compile_for(
 
 
 def _compiled_kernels(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
-    calls = [eqn for eqn in eqns if eqn.primitive.name in compat.KERNEL_CALLS]
+    calls = [eqn for eqn in eqns if eqn.primitive.name in _KERNEL_CALLS]
     if any(call.params.get("interpret") for call in calls):
         warnings.warn(
             "a Pallas kernel has interpret=True, so explain counts the interpreter's loop, which "
@@ -182,7 +193,7 @@ def _kernel(call: core.JaxprEqn, listing: _Listing) -> Kernel:
 def _listing(card: Card, call: core.JaxprEqn, sharding: jax.NamedSharding) -> _Listing:
     avals: list[Any] = [var.aval for var in call.invars]
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding) for aval in avals]
-    traced = jax.jit(lambda *args: compat.bind(call, args), out_shardings=sharding).trace(*shapes)
+    traced = jax.jit(lambda *args: jaxprs.bind(call, args), out_shardings=sharding).trace(*shapes)
     key = card.architecture, str(traced.jaxpr)
     if key not in _LISTINGS:
         with tempfile.TemporaryDirectory() as folder:

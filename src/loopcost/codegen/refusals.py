@@ -7,7 +7,7 @@ import jax
 from jax.extend import core, source_info_util
 
 from loopcost.codegen.cards import Card
-from loopcost.loops import compat
+from loopcost.loops._jax import jaxprs, kinds
 
 NAMES_A_MESH = (
     "explain counts for one card, and the function names a mesh of devices; give it what one "
@@ -17,7 +17,7 @@ _RAISE_BY_CALLBACK = ("equinox", "diffrax", "lineax", "optimistix")
 
 
 def require_no_callback(eqns: Sequence[core.JaxprEqn]) -> None:
-    eqn = next((eqn for eqn in eqns if eqn.primitive.name in compat.CALLBACKS), None)
+    eqn = next((eqn for eqn in eqns if kinds.is_callback(eqn)), None)
     if eqn is None:
         return
     frames = getattr(eqn.source_info.traceback, "frames", [])
@@ -54,7 +54,7 @@ def require_instructions(card: Card, calls: Sequence[core.JaxprEqn], module: str
             f"with no {card.name} present, Mosaic GPU generates code only for Hopper; explain "
             "this kernel for the H100, or on the card itself"
         )
-    names = {eqn.primitive.name for eqn in compat.equations(calls)}
+    names = {eqn.primitive.name for eqn in jaxprs.equations(calls)}
     if newer := [name for name in sorted(names) if "tcgen05" in name or "tmem" in name]:
         raise NotImplementedError(
             f"the kernel uses {newer[0]}, which the {card.name} does not have"

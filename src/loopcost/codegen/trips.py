@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from loopcost.loops import compat
+from loopcost.loops._jax import jaxprs
 
 MOST_TRIPS = 20_000
 Value = np.ndarray | None
@@ -26,7 +26,7 @@ class Trips(NamedTuple):
 
 
 def of_kernel(call: core.JaxprEqn) -> Trips:
-    eqns = list(compat.equations([call]))
+    eqns = list(jaxprs.equations([call]))
     fixed = [eqn.params["length"] for eqn in eqns if eqn.primitive.name == "scan"]
     if not any(eqn.primitive.name == "while" for eqn in eqns):
         return Trips(max([*fixed, 1]))
@@ -49,7 +49,7 @@ class _Follower:
         self.trips: list[int | None] = []
 
     def run(self, closed: core.Jaxpr | core.ClosedJaxpr, args: Sequence[Value]) -> list[Value]:
-        jaxpr, _ = compat.opened(closed)
+        jaxpr, _ = jaxprs.opened(closed)
         known: dict[core.Var, Value] = dict(zip(jaxpr.invars, args, strict=True))
 
         def read(atoms: Sequence[core.Var | core.Literal]) -> list[Value]:
@@ -70,7 +70,7 @@ class _Follower:
             return self.run(eqn.params["jaxpr"], args)
         is_scalar = all(getattr(var.aval, "shape", None) == () for var in eqn.outvars)
         if is_scalar and args and not eqn.effects and all(arg is not None for arg in args):
-            return [np.asarray(out) for out in compat.bind(eqn, list(map(jnp.asarray, args)))]
+            return [np.asarray(out) for out in jaxprs.bind(eqn, list(map(jnp.asarray, args)))]
         return [None] * len(eqn.outvars)
 
     def _while(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:

@@ -8,17 +8,19 @@ and an output that merely forwards an input is gone.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops import compat
-from loopcost.loops.jaxprs import Leaves, differentiable, evaluate
+from loopcost.loops._jax import avals, jaxprs, kinds
+from loopcost.loops._jax.traced import TracedScan
+from loopcost.loops.leaves import Leaves
 
 LARGE_WEIGHT_BYTES = 16 << 10
+"""With only smaller weights, one slow kernel for all their gradients beats many quick ones."""
 
 
 class State(NamedTuple):
@@ -26,23 +28,29 @@ class State(NamedTuple):
 
     position: jax.Array
     carry: Leaves
-    tapped: Leaves
-    """Those of `Body.inputs` that are differentiated. Each step taps their derivatives, and never
-    reads their values, so no checkpoint stores them."""
+    grad_accumulators: Leaves
+    """Those of `Body.inputs` that are differentiated. Steps use their derivatives and never their
+    values, so no checkpoint stores them. In the backward pass they are the gradients so far."""
 
 
-def row(array: jax.Array, index: Any) -> jax.Array:
+def row(array: jax.Array, index: jax.Array | int) -> jax.Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def fence(leaves: Leaves, least_rank: int = 1) -> Leaves:
+def barrier(leaves: Leaves, least_rank: int = 1) -> Leaves:
     """A barrier on each array of floats, so that XLA fuses nothing across it."""
 
-    def fenced(leaf: jax.Array) -> jax.Array:
-        is_worth_it = differentiable(jax.typeof(leaf)) and jnp.ndim(leaf) >= least_rank
+    def behind_one(leaf: jax.Array) -> jax.Array:
+        is_worth_it = avals.differentiable(jax.typeof(leaf)) and jnp.ndim(leaf) >= least_rank
         return lax.optimization_barrier(leaf) if is_worth_it else leaf
 
-    return jax.tree.map(fenced, leaves)
+    return jax.tree.map(behind_one, leaves)
+
+
+def has_a_large_weight(consts: Leaves) -> bool:
+    """Then XLA's CPU back end must not merge the outer products that several written-out steps
+    add to its gradient, for it fails to vectorize the one kernel that it makes of them."""
+    return any(avals.device_bytes(jax.typeof(weight)) >= LARGE_WEIGHT_BYTES for weight in consts)
 
 
 def _gather(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -51,8 +59,8 @@ def _gather(array: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _tap(
-    fenced: bool, whole: jax.Array, value: jax.Array, first_row: jax.Array | None
+def _accumulating(
+    has_barrier: bool, whole: jax.Array, value: jax.Array, first_row: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """Give `value` the derivative of `whole`, or of as many rows of it from `first_row` on.
 
@@ -62,15 +70,13 @@ def _tap(
     return whole, value
 
 
-@_tap.defjvp
-def _tap_jvp(fenced: bool, primals: Any, tangents: Any) -> Any:
+@_accumulating.defjvp
+def _(has_barrier: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     whole, value, first_row = primals
     d_value = d_whole = tangents[0]
     if first_row is not None:
         d_value = _gather(d_whole, first_row + jnp.arange(len(value), dtype=first_row.dtype))
-    elif fenced and jnp.ndim(whole) > 1:
-        # Without it, XLA's CPU back end merges the outer products that several steps add to a
-        # weight's gradient into one kernel, which it then fails to vectorize.
+    elif has_barrier and jnp.ndim(whole) > 1:
         d_whole = lax.optimization_barrier(d_whole)
     return (whole, value), (d_whole, d_value)
 
@@ -84,9 +90,15 @@ class Body:
     xs: Leaves
     length: int
     reverse: bool
-    fenced: bool = False
-    """Whether a barrier follows each step. Without one, XLA fuses a written-out step into each
-    place where the next reads its carry, and so computes it again for each."""
+    has_barriers: bool = False
+    """Whether one follows each step. Without it, XLA fuses a written-out step into each place
+    where the next reads its carry, and so computes it again for each."""
+
+    @classmethod
+    def of(cls, scan: TracedScan, operands: Leaves) -> tuple["Body", Leaves]:
+        """The body that reads these operands, and its first carry."""
+        consts, init, xs = scan.split(operands)
+        return cls(scan.body, consts, xs, scan.length, scan.reverse), init
 
     @property
     def stride(self) -> int:
@@ -100,22 +112,24 @@ class Body:
         """The same body, with other values for its `inputs`."""
         return replace(self, consts=inputs[: len(self.consts)], xs=inputs[len(self.consts) :])
 
-    @cached_property
-    def fences_gradients(self) -> bool:
-        """With only small weights, one slow kernel is still faster than many quick ones."""
-        sizes = (compat.device_bytes(jax.typeof(weight)) for weight in self.consts)
-        return self.fenced and max(sizes, default=0) >= LARGE_WEIGHT_BYTES
+    def first_position(self) -> jax.Array:
+        # Unlike a constant, a sum belongs to the current mesh, which JAX 0.10 needs to unroll.
+        return jnp.int32(0) + (self.length - 1 if self.reverse else 0)
 
-    def fence(self, carry: Leaves) -> Leaves:
-        return fence(carry) if self.fenced else carry
+    @cached_property
+    def has_barriers_on_gradients(self) -> bool:
+        return self.has_barriers and has_a_large_weight(self.consts)
+
+    def after_a_step(self, carry: Leaves) -> Leaves:
+        return barrier(carry) if self.has_barriers else carry
 
     def __call__(self, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
         """As the function that `lax.scan` takes."""
-        out = evaluate(self.jaxpr, [*self.consts, *carry, *x])
-        return self.fence(out[: len(carry)]), out[len(carry) :]
+        out = jaxprs.evaluate(self.jaxpr, [*self.consts, *carry, *x])
+        return self.after_a_step(out[: len(carry)]), out[len(carry) :]
 
     def plain(
-        self, init: Leaves, unroll: int = 1, step: Callable[..., Any] | None = None
+        self, init: Leaves, unroll: int = 1, step: Callable[..., tuple] | None = None
     ) -> Leaves:
         """The final carry and the outputs, by `lax.scan` of the body or of `step`."""
         step = step or self.__call__
@@ -126,16 +140,18 @@ class Body:
     def fetch(self, state: State, count: int) -> tuple[State, "Body"]:
         """The state `count` steps on, its carry aside, and the body of those steps alone."""
         start = state.position - (count - 1) if self.reverse else state.position
-        tapped, values = [], []
-        for i, (whole, value) in enumerate(zip(state.tapped, self.inputs, strict=True)):
+        accumulators, values = [], []
+        for i, (whole, value) in enumerate(zip(state.grad_accumulators, self.inputs, strict=True)):
             first_row = None if i < len(self.consts) else start
             if first_row is not None:
                 value = lax.dynamic_slice_in_dim(value, start, count, allow_negative_indices=False)
             if whole is not None:
-                whole, value = _tap(self.fences_gradients, whole, value, first_row)
-            tapped.append(whole)
+                whole, value = _accumulating(
+                    self.has_barriers_on_gradients, whole, value, first_row
+                )
+            accumulators.append(whole)
             values.append(value)
-        after = State(state.position + count * self.stride, state.carry, tapped)
+        after = State(state.position + count * self.stride, state.carry, accumulators)
         return after, replace(self.reading(values), length=count)
 
     def step(self, state: State) -> tuple[State, Leaves]:
@@ -144,37 +160,13 @@ class Body:
         carry, ys = one(state.carry, [lax.squeeze(x, [0]) for x in one.xs])
         return after._replace(carry=carry), [jnp.expand_dims(y, 0) for y in ys]
 
-    def sparing_xs(self, policy: Callable[..., Any]) -> Callable[..., Any]:
+    def sparing_xs(self, policy: Callable[..., bool]) -> Callable[..., bool]:
         """`policy`, less the slices of `xs`: saving those at every step would copy it."""
         shapes = {leaf.shape for leaf in self.xs}
 
-        def spare(primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
-            fetches = primitive.name == "dynamic_slice" and avals[0].shape in shapes
-            if fetches or primitive.name == "squeeze":
+        def spare(primitive: core.Primitive, *types: jax.Array, **params: object) -> bool:
+            if types and kinds.fetches_a_row(primitive, types[0].shape in shapes):
                 return False
-            return policy(primitive, *avals, **params)
+            return policy(primitive, *types, **params)
 
         return spare
-
-
-class Signature(NamedTuple):
-    """All of a traced scan but its operands. Two calls of one function have equal signatures."""
-
-    jaxpr: core.ClosedJaxpr
-    consts: int
-    carries: int
-    length: int
-    reverse: bool
-
-    @classmethod
-    def of(cls, eqn: core.JaxprEqn) -> "Signature":
-        params = eqn.params
-        return cls(
-            params["jaxpr"], *compat.scan_arity(eqn), params["length"], bool(params["reverse"])
-        )
-
-    def split(self, operands: Leaves) -> tuple[Body, Leaves]:
-        """The body that reads these operands, and its first carry."""
-        end = self.consts + self.carries
-        consts, init, xs = operands[: self.consts], operands[self.consts : end], operands[end:]
-        return Body(self.jaxpr, list(consts), list(xs), self.length, self.reverse), list(init)

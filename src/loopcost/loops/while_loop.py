@@ -1,7 +1,7 @@
 """`loopcost.while_loop`: `lax.while_loop` until it is differentiated."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -9,17 +9,21 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops import checks, compat, jaxprs, limits, online
-from loopcost.loops.jaxprs import Leaves, Mask
-from loopcost.loops.limits import Limit, LimitTooLowError
-from loopcost.loops.online import Layout
-from loopcost.loops.primitives import batch_first, refusing_a_derivative
-from loopcost.loops.reversal import Slots
-from loopcost.loops.setting import MOST_WRITTEN_OUT, require_count
-from loopcost.loops.sizes import parse_bytes
-from loopcost.loops.step import Step, carry_read
-from loopcost.loops.until import Operands, Until
-from loopcost.loops.until_derivative import Derivative
+from loopcost.loops import batched_while, diverging, front
+from loopcost.loops._jax import avals, checks, kinds, traced
+from loopcost.loops._jax.primitives import batch_first, refusing_a_derivative
+from loopcost.loops._jax.traced import TracedWhile
+from loopcost.loops._jax.vmap import Axes, Vmap
+from loopcost.loops.front import ConfiguredLoop
+from loopcost.loops.leaves import Leaves, present
+from loopcost.loops.memory import limits
+from loopcost.loops.memory.analysis import StepAnalysis
+from loopcost.loops.memory.limits import Limit
+from loopcost.loops.options import require_compilable, require_count, unroll_factor
+from loopcost.loops.reverse import derivatives, online
+from loopcost.loops.reverse.reversal import Slots
+from loopcost.loops.reverse.stepping import Stepping
+from loopcost.loops.reverse.while_passes import WhilePasses
 
 Carry = TypeVar("Carry")
 MOST_STEPS = 2**31 - 1
@@ -32,7 +36,7 @@ def while_loop(
     init: Carry,
     *,
     max_steps: int | None = None,
-    unroll: int = 1,
+    unroll: int | bool = 1,
     memory: int | str | None = None,
 ) -> Carry:
     """As `lax.while_loop`, with a gradient. Its time follows the steps taken, and not the bound.
@@ -46,121 +50,121 @@ def while_loop(
     """
     if not (callable(cond) and callable(body)):
         raise TypeError("while_loop takes two functions, cond and body, and then the first carry")
-    require_count("unroll", unroll)
     if max_steps is not None:
         require_count("max_steps", max_steps, least=0)
         max_steps = min(int(max_steps), MOST_STEPS)
-        unroll = min(unroll, max(max_steps, 1))
-    if unroll > MOST_WRITTEN_OUT:
-        raise ValueError(
-            f"unroll would write out {unroll:,} steps, which takes too long to compile; "
-            f"loopcost.while_loop allows {MOST_WRITTEN_OUT:,}"
-        )
-    limit = None if memory is None else Limit(parse_bytes(memory))
+    factor, limit = unroll_factor(unroll, max_steps), front.limit_of(memory)
+    require_compilable("loopcost.while_loop", factor)
     if max_steps == 0:
         return init
     if jax.config.jax_disable_jit:
-        for _ in range(max_steps or MOST_STEPS):
-            if not cond(init):
-                break
-            init = body(init)
-        return init
-    traced = partial(lax.while_loop, cond, body, init)
-    return jaxprs.intercepted(traced, partial(_rule, max_steps, int(unroll), limit))
+        return _by_lax(cond, body, init, max_steps)
+    return _while_loop(cond, body, init, max_steps, factor, limit)
 
 
-def _rule(
-    max_steps: int | None, unroll: int, limit: Limit | None, eqn: core.JaxprEqn, operands: Leaves
-) -> Leaves:
-    if eqn.primitive.name != "while":
-        return compat.bind(eqn, operands)
-    loop = Until.of(eqn, max_steps, unroll)
-    if effect := compat.unrepeatable(loop.body) or compat.unrepeatable(loop.cond):
-        error = ValueError(
-            f"loopcost.while_loop cannot differentiate a loop that uses {effect}, since its "
-            "gradient would replay that; move it out of the loop"
-        )
-        return loop.run(loop.split(refusing_a_derivative(operands, error)))
-    if compat.has_checks(eqn):
-        loop.run(loop.split(jax.tree.map(lax.stop_gradient, operands)))
-        loop = replace(loop, cond=checks.without(loop.cond), body=checks.without(loop.body))
-    if limit is None:
-        return _inlined(loop, None, *operands)
-    return limits.call(partial(_as_a_call, loop), limit, operands)
+def _by_lax(
+    cond: Callable[[Carry], jax.Array | bool],
+    body: Callable[[Carry], Carry],
+    init: Carry,
+    max_steps: int | None,
+) -> Carry:
+    if max_steps is None:
+        return lax.while_loop(cond, body, init)
+    return lax.while_loop(
+        lambda held: (held[0] < max_steps) & cond(held[1]),
+        lambda held: (held[0] + 1, body(held[1])),
+        (0, init),
+    )[1]
 
 
-def loopcost_while_loop(loop: Until, limit: Limit | None, *flat: jax.Array) -> Leaves:
-    @jax.custom_jvp
-    def run(operands: Operands) -> Leaves:
-        return batch_first(loop.run(operands))
+def _while_loop(
+    cond: Callable[[Carry], jax.Array | bool],
+    body: Callable[[Carry], Carry],
+    init: Carry,
+    max_steps: int | None,
+    unroll: int,
+    limit: Limit | None = None,
+    slots: int | None = None,
+) -> Carry:
+    def instead(eqn: core.JaxprEqn, operands: Leaves) -> Leaves:
+        loop = TracedWhile.of(eqn)
+        if not loop.diverging_axes:
+            return run(eqn, operands)
+        test, _, carry = loop.as_functions(operands)
+        step = diverging.with_casts_outside(loop, loop.split(operands).of_body)
+        return traced.intercepted(partial(lax.while_loop, test, step, carry), run)
 
-    @partial(run.defjvp, symbolic_zeros=True)
-    def _(primals: tuple[Operands], tangents: tuple[Operands]) -> tuple[Leaves, Leaves]:
+    def run(eqn: core.JaxprEqn, operands: Leaves) -> Leaves:
+        loop = TracedWhile.of(eqn)
+        stepping = Stepping(loop, max_steps, unroll)
+        if effect := kinds.unrepeatable(loop.body, loop.cond):
+            error = ValueError(
+                f"loopcost.while_loop cannot differentiate a loop that uses {effect}, since its "
+                "gradient would replay that; move it out of the loop"
+            )
+            return stepping.run(loop.split(refusing_a_derivative(operands, error)))
+        if kinds.has_checks(eqn):
+            stepping.run(loop.split(jax.tree.map(lax.stop_gradient, operands)))
+            loop = replace(loop, cond=checks.without(loop.cond), body=checks.without(loop.body))
+        return _WhileLoop(limit, replace(stepping, loop=loop), slots)(operands)
+
+    return traced.intercepted(partial(lax.while_loop, cond, body, init), instead)
+
+
+@dataclass(frozen=True)
+class _WhileLoop(ConfiguredLoop):
+    stepping: Stepping
+    slots: int | None
+    """A higher derivative keeps as many checkpoints as the first did."""
+
+    def value(self, operands: Leaves) -> Leaves:
+        return batch_first(self.stepping.run(self.stepping.loop.split(operands)))
+
+    def jvp(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        loop = self.stepping.loop
         # What only `cond` reads moves the end by whole steps, which has no derivative.
-        (operands,), given = primals, jaxprs.nonzero([*tangents[0].of_body, *tangents[0].init])
-        derivative = _choose(loop, limit, operands, jaxprs.present(given))
-        if not any(derivative.step.varying_carry):
-            final = batch_first(loop.run(jax.tree.map(lax.stop_gradient, operands)))
-            return final, [compat.zero_tangent(leaf) for leaf in final]
-        return derivative(operands, jax.tree.leaves(given))
+        tested = loop.cond_consts
+        of_body, given = operands[tested:], tangents[tested:]
+        passes = self._choose(of_body, present(given))
+        varying = passes.step.varying_carry
+        if not any(varying):
+            final = self.value(jax.tree.map(lax.stop_gradient, operands))
+            return final, [avals.symbolic_zero(leaf) for leaf in final]
+        return derivatives.jvp(passes, operands, [*[None] * tested, *given], varying)
 
-    return run(loop.split(list(flat)))
+    def _choose(self, operands: Leaves, varying: list[bool]) -> WhilePasses:
+        def plans(body: core.ClosedJaxpr) -> WhilePasses:
+            loop, max_steps = replace(self.stepping.loop, body=body), self.stepping.max_steps
+            step = StepAnalysis.of(loop.as_a_scan(), operands, varying, with_peak=bool(self.limit))
+            one = Slots.of(body, loop.body_consts, len(body.out_avals), count=1)
+            slots = self.slots or online.default_slots(max_steps, one.bytes)
+            return WhilePasses(replace(self.stepping, loop=loop), step, slots, _while_loop)
 
+        body = self.stepping.loop.body
+        if self.limit is None:
+            return plans(body)
+        smallest = plans(limits.tightened(body, self.limit, 0))
+        if self.limit.allowed(smallest.least) < smallest.least:
+            raise self.limit.too_low("loopcost.while_loop", smallest.least)
+        return limits.shared(self.limit, body, smallest, plans)
 
-_inlined = jax.jit(
-    loopcost_while_loop, static_argnums=(0, 1), inline=compat.INLINES_ONLY_WHEN_STAGING
-)
-_as_a_call = jax.jit(loopcost_while_loop, static_argnums=(0, 1))
+    def batched(self, vmap: Vmap, operands: Leaves, axes: Axes) -> tuple[Leaves, Axes]:
+        stepping, limit = self.stepping, self.for_a_batch(vmap).limit
+        is_independent = batched_while.elements_are_independent(stepping.loop)
 
+        def ours(eqn: core.JaxprEqn, batched: Leaves) -> Leaves:
+            if not (loop := TracedWhile.of(eqn)).is_batched:
+                return _WhileLoop(limit, replace(stepping, loop=loop), self.slots)(batched)
+            if vmap.is_sharded and is_independent:
+                # To borrow a stand-in from another device, each step would have to wait for it.
+                return vmap(self.differentiable, (list(axes),))(operands)
+            together = partial(
+                _while_loop,
+                max_steps=stepping.max_steps,
+                unroll=stepping.unroll,
+                limit=limit,
+                slots=self.slots,
+            )
+            return batched_while.with_known_axes(together, loop, batched, axes, is_independent)
 
-def _spare_slots(unroll: int) -> int:
-    """For `Reversal` to finish a trip in, which saves a wait only if a trip has over two steps."""
-    return 1 if unroll > 2 else 0
-
-
-def _bytes(step: Step, unroll: int, slots: int, slot_bytes: int) -> int:
-    """The stack, the work of the steps in a trip, and the carries of the loops around them."""
-    work = max(step.peak, step.forward_peak) + (unroll - 1) * max(step.peak - step.weights, 0)
-    # Each slot has a step's number, in a few arrays, and the counters take a buffer each.
-    bookkeeping = 16 * slots + 2048 * unroll
-    stack = (slots + _spare_slots(unroll)) * slot_bytes
-    return stack + work + 2 * step.carry + step.weights + bookkeeping
-
-
-def _choose(loop: Until, limit: Limit | None, operands: Operands, varying: Mask) -> Derivative:
-    is_read = carry_read(loop.body, loop.body_consts, len(operands.init))
-    slot_bytes = Slots(1, is_read).bytes(loop.body.out_avals)
-
-    def analysed(loop: Until) -> Step:
-        flat = [*operands.of_body, *operands.init]
-        return Step.of(loop.as_a_scan(), flat, varying, with_peak=limit is not None)
-
-    def with_slots(loop: Until, step: Step, count: int) -> Derivative:
-        layout = Layout.of(count, loop.max_steps)
-        slots = Slots(layout.slots + _spare_slots(loop.unroll), is_read)
-        return Derivative(loop, step, layout, slots, varying)
-
-    if limit is None:
-        return with_slots(loop, analysed(loop), online.default_slots(loop.max_steps, slot_bytes))
-
-    def sharing(above_least: int) -> tuple[Until, Step]:
-        tighter = replace(loop, body=limits.tightened(loop.body, limit, above_least))
-        return tighter, analysed(tighter)
-
-    smallest = sharing(0)
-    least = _bytes(smallest[1], 1, online.FEWEST_SLOTS, slot_bytes)
-    allowed = limit.given(least)
-    if allowed < least:
-        raise LimitTooLowError("loopcost.while_loop", allowed, least)
-    for share in limits.shares(loop.body, allowed - least):
-        tighter, step = sharing(share) if share else smallest
-        # As in a scan, unrolling is given up if nothing fits with it.
-        for unroll in (loop.unroll, 1):
-            fixed = _bytes(step, unroll, 0, slot_bytes)
-            count = (allowed - fixed) // (_bytes(step, unroll, 1, slot_bytes) - fixed)
-            if count >= online.FEWEST_SLOTS:
-                # Filling the slots takes time too, so even an ample limit gets only so many.
-                return with_slots(
-                    replace(tighter, unroll=unroll), step, min(count, online.MOST_SLOTS)
-                )
-    raise AssertionError("the fewest slots must fit")
+        return traced.intercepted_under(vmap, stepping.loop.bind, operands, axes, ours)

@@ -4,18 +4,20 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend import core
 
-from loopcost.loops import compat, jaxprs
-from loopcost.loops.jaxprs import Leaves
-from loopcost.loops.rewriting import Loop, Rewrite
+from loopcost.loops import batched_while
+from loopcost.loops._jax import jaxprs, kinds, rewriting
+from loopcost.loops._jax.primitives import forward_mode_only
+from loopcost.loops._jax.rewriting import Loop, Rewrite
+from loopcost.loops._jax.traced import TracedWhile
+from loopcost.loops.leaves import Leaves
+from loopcost.loops.nnx_modules import Modules
 from loopcost.loops.scan import scan as default_scan
-from loopcost.loops.stateful import Modules
 from loopcost.loops.while_loop import while_loop as default_while_loop
 
 Arguments = ParamSpec("Arguments")
@@ -25,37 +27,47 @@ MUST_BE_PURE = (
     "loopcost.with_scan traces its function, which must be pure. Pass an NNX model as an argument, "
     "and wrap a NumPyro model's log density and not the model"
 )
+STOPS_ON_A_FLOAT = (
+    "reverse mode does not work for the lax.while_loop at {}, and loopcost.with_scan left that "
+    "alone, because the number of its steps depends on a float. If the steps are the model, as in "
+    "an adaptive integrator, give with_scan while_loop=loopcost.while_loop. If they only find a "
+    "solution, their gradient can be far from the solution's: put the solver in lax.custom_root"
+)
 _HOLD_STATE = ("flax", "numpyro", "haiku")
 
 
 def with_scan(
     function: Callable[Arguments, Output],
     scan: Loop = default_scan,
-    while_loop: Loop | None = default_while_loop,
+    while_loop: Loop | Literal["counted"] | None = "counted",
 ) -> Callable[Arguments, Output]:
-    """The same function, with every loop inside it replaced. Nothing is patched.
+    """The same function, with the loops inside it replaced. Nothing is patched.
 
     Wrap the loss, and differentiate the result. It reaches `lax.map` and `fori_loop` too, at any
-    depth, but leaves alone whatever has a custom derivative rule. With `while_loop=None`, it
-    leaves while loops alone as well.
+    depth, but leaves alone whatever has a custom derivative rule.
+
+    Args:
+        while_loop: By default, `loopcost.while_loop` replaces those while loops whose number of
+            steps depends on no float. A function replaces all of them, and None none.
     """
-    if not (callable(function) and callable(scan) and (while_loop is None or callable(while_loop))):
+    is_valid = while_loop in ("counted", None) or callable(while_loop)
+    if not (callable(function) and callable(scan) and is_valid):
         raise TypeError(
             "with_scan takes a function, a scan that is called as lax.scan is, and a while_loop "
             "that is called as lax.while_loop is, or None"
         )
     replacing = _Replacing(scan, while_loop)
+    name = getattr(function, "__name__", type(function).__name__)
 
     @functools.wraps(function)
     def replaced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
         modules = Modules((args, kwargs))
         traced, rebuild = _trace(functools.partial(modules.call, function))
-        if not replacing.finds_any(traced.jaxpr):
-            name = getattr(function, "__name__", type(function).__name__)
-            warnings.warn(f"loopcost.with_scan found no scan to replace in {name}", stacklevel=2)
+        if problem := replacing.shortfall(traced.jaxpr, name):
+            warnings.warn(f"loopcost.with_scan {problem}", stacklevel=2)
         # Outputs that the function drops then count against no limit.
-        jaxpr, consts = compat.opened(traced)
-        needed = compat.pruned(jaxpr)
+        jaxpr, consts = jaxprs.opened(traced)
+        needed = jaxprs.pruned(jaxpr)
         env = jaxprs.run(needed.eqns, dict(zip(needed.constvars, consts, strict=True)), replacing)
         output, changes = rebuild(jaxprs.read(env, needed.outvars))
         modules.update(changes)
@@ -93,20 +105,41 @@ def _trace(function: Callable[[], Output]) -> tuple[core.ClosedJaxpr, Callable[[
 @dataclass(frozen=True)
 class _Replacing(Rewrite):
     scan: Loop
-    while_loop: Loop | None
+    while_loop: Loop | Literal["counted"] | None
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        if eqn.primitive.name == "while" and self.while_loop:
-            parts = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-            return not any(map(compat.unrepeatable, parts))
-        return eqn.primitive.name == "scan"
+        if kinds.is_while(eqn) and self.while_loop:
+            loop = TracedWhile.of(eqn)
+            return not kinds.unrepeatable(loop.cond, loop.body)
+        return kinds.is_scan(eqn)
 
-    def rebuild_scan(self, eqn: core.JaxprEqn, args: Leaves, scan: Loop = lax.scan) -> Leaves:
-        return super().rebuild_scan(eqn, args, self.scan)
+    def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+        if kinds.is_scan(eqn):
+            return self.rebuild_scan(eqn, args, self.scan)
+        if self.while_loop == "counted" and not TracedWhile.of(eqn).is_counted:
+            # A solver that starts at its answer takes no step, so its steps have a gradient of 0.
+            refusal = STOPS_ON_A_FLOAT.format(jaxprs.source_line(eqn))
+            return forward_mode_only(self.rebuild_while(eqn, args), refusal)
+        while_loop = self.while_loop if callable(self.while_loop) else default_while_loop
+        loop = self.rewritten(TracedWhile.of(eqn))
+        if loop.is_batched:
+            return batched_while.with_unknown_axes(while_loop, loop, args)
+        return jax.tree.leaves(while_loop(*loop.as_functions(args)))
 
-    def rebuild_while(
-        self, eqn: core.JaxprEqn, args: Leaves, while_loop: Loop = lax.while_loop
-    ) -> Leaves:
-        if self.while_loop and self.wants(eqn):
-            while_loop = self.while_loop
-        return super().rebuild_while(eqn, args, while_loop)
+    def shortfall(self, jaxpr: core.Jaxpr, name: str) -> str | None:
+        """What the user should know of the loops that are not replaced."""
+        barriers = list(self.barriers(jaxpr))
+        for eqn in barriers:
+            if not (kinds.has_a_custom_rule(eqn) or rewriting.is_left_alone(eqn)):
+                return (
+                    f"cannot see into the {rewriting.name_of(eqn)} at {jaxprs.source_line(eqn)}, "
+                    "and has left the loops there as they are"
+                )
+        if self.finds_any(jaxpr):
+            return None
+        if any(map(kinds.has_a_custom_rule, barriers)):
+            return (
+                f"replaced nothing in {name}, whose loops all lie behind custom derivative rules. "
+                "Those rules decide what the gradient keeps"
+            )
+        return f"found no scan to replace in {name}"

@@ -4,7 +4,7 @@ import re
 
 from jax.extend import core
 
-from loopcost.loops import compat
+from loopcost.loops._jax import jaxprs
 
 _OPCODE = re.compile(r"^\s*(?:ROOT )?%\S+ = .*? ([a-z][\w\-]*)\(", re.MULTILINE)
 _NOT_WORK = frozenset(
@@ -14,13 +14,13 @@ _NOT_WORK = frozenset(
 
 def _does_work(jaxpr: core.Jaxpr) -> bool:
     """An empty `jit` is no work."""
-    return any("donated_invars" not in eqn.params for eqn in compat.equations(jaxpr.eqns))
+    return any("donated_invars" not in eqn.params for eqn in jaxprs.equations(jaxpr.eqns))
 
 
 def require_a_result(closed: core.ClosedJaxpr) -> None:
     """A function written for `timeit` computes, waits and returns nothing. XLA drops all of it."""
-    jaxpr = compat.opened(closed)[0]
-    keeps_work = _does_work(compat.pruned(jaxpr))
+    jaxpr = jaxprs.opened(closed)[0]
+    keeps_work = _does_work(jaxprs.pruned(jaxpr))
     if not keeps_work and not jaxpr.outvars:
         raise ValueError(
             "the function returns no arrays, so the compiler would drop all of its work; return "
@@ -35,8 +35,8 @@ def require_a_result(closed: core.ClosedJaxpr) -> None:
 
 def require_work_at_run_time(closed: core.ClosedJaxpr, hlo: str) -> None:
     """NumPy code runs once, while tracing, and XLA folds arithmetic on constants."""
-    jaxpr = compat.opened(closed)[0]
-    reads_arguments = any(compat.inputs_read(jaxpr, [True] * len(jaxpr.outvars)))
+    jaxpr = jaxprs.opened(closed)[0]
+    reads_arguments = any(jaxprs.inputs_read(jaxpr, [True] * len(jaxpr.outvars)))
     if not reads_arguments and set(_OPCODE.findall(hlo)) <= _NOT_WORK:
         raise ValueError(
             "the function's work is done while tracing or compiling, and a call only returns "

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from loopcost.loops import compat
+from loopcost.loops._jax import jaxprs
 from loopcost.measure import digest
 
 SAMPLE_S = 0.004
@@ -107,6 +107,17 @@ class Lowered:
         )
 
 
+def _donated(jaxpr: core.Jaxpr) -> list[int]:
+    """The places of the inputs that it donates to a jitted function."""
+    given = [
+        var
+        for eqn in jaxpr.eqns
+        for var, flag in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if flag
+    ]
+    return [i for i, var in enumerate(jaxpr.invars) if any(var is other for other in given)]
+
+
 def trace(
     function: Callable[..., object],
     args: Sequence[object],
@@ -123,7 +134,7 @@ def trace(
         return function(*args)
 
     traced = jax.jit(call, **options).trace(*args)  # type: ignore[call-overload]
-    donated = tuple(sorted({*donate, *compat.donated(compat.opened(traced.jaxpr)[0])}))
+    donated = tuple(sorted({*donate, *_donated(jaxprs.opened(traced.jaxpr)[0])}))
     if donated:
         traced = jax.jit(call, donate_argnums=donated, **options).trace(*args)  # type: ignore[call-overload]
     return traced, donated

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from loopcost.loops import compat
+from loopcost.loops._jax import jaxprs
 from loopcost.measure.agreement import is_float
 
 _ONLY_MOVE_DATA = frozenset({
@@ -25,11 +25,11 @@ def coarsest_arithmetic(closed: core.ClosedJaxpr, output: int) -> np.dtype | Non
 
     A bfloat16 argument that is widened before use is exact, and so does not count.
     """
-    jaxpr = compat.opened(closed)[0]
-    needed = compat.pruned(jaxpr, [i == output for i in range(len(jaxpr.outvars))])
+    jaxpr = jaxprs.opened(closed)[0]
+    needed = jaxprs.pruned(jaxpr, [i == output for i in range(len(jaxpr.outvars))])
     dtypes = {
         var.aval.dtype
-        for eqn in compat.equations(needed.eqns)
+        for eqn in jaxprs.equations(needed.eqns)
         if eqn.primitive.name not in _ONLY_MOVE_DATA and not any(core.jaxprs_in_params(eqn.params))
         for var in eqn.outvars
         if isinstance(var.aval, jax.core.ShapedArray)

@@ -6,10 +6,10 @@ from enum import IntEnum, auto
 from typing import Any, TypeVar
 
 from loopcost.codegen.cards import CARDS, card_named, card_of
-from loopcost.loops import compat
 from loopcost.measure.machine import JAX_SHARE, Machine
 from loopcost.measure.timing import Effort
 from loopcost.study.parameters import Parameters
+from loopcost.workloads import backends
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class Plan(Parameters):
     device_bytes: int | None = None
     capability: float = 9.0
     l2_mib: int = min(card.l2_mib for card in CARDS.values())
-    triton: bool = compat.HAS_TRITON
+    triton: bool = backends.HAS_TRITON
 
     @classmethod
     def on(cls, parameters: Parameters, machine: Machine) -> "Plan":

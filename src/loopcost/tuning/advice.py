@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Final
 
-from loopcost.loops.calling import Written
-from loopcost.loops.setting import Setting
 from loopcost.measure.records import Record
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
+from loopcost.tuning.setting import Setting
 from loopcost.tuning.step import Call
 
 if TYPE_CHECKING:
@@ -43,9 +42,9 @@ class Candidate:
         return cls(setting, code, status, record.detail, record.temp_bytes, build_s)
 
     @property
-    def scan(self) -> Written:
+    def scan(self) -> Setting:
         """Called as the loop that was tuned is."""
-        return Written(self.setting)
+        return self.setting
 
     def summary(self) -> str:
         outcome = self.status if self.seconds is None else format_seconds(self.seconds)

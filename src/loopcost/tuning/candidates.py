@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loopcost.loops.revolve import default_slots, fewest_slots
-from loopcost.loops.setting import Setting
+from loopcost.loops.reverse.revolve import default_slots, fewest_slots
+from loopcost.tuning.setting import Setting
 from loopcost.tuning.step import Call
 
 TIE = 1.03

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from loopcost.loops.setting import Setting
 from loopcost.measure.statistics import Ratio, paired_ratio
 from loopcost.tuning.candidates import TIE, complexity
+from loopcost.tuning.setting import Setting
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 120
 FIRST_LOOK = 40

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from loopcost.codegen.cards import card_named
 from loopcost.codegen.explain import explain
-from loopcost.loops.calling import Written
-from loopcost.loops.setting import Setting
 from loopcost.measure.records import Record, describe_error, status_of
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes
 from loopcost.tuning import candidates
 from loopcost.tuning.advice import OVER_LIMIT, Advice, Candidate
 from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK, TIE, WHILE
+from loopcost.tuning.setting import Setting
 from loopcost.tuning.step import Step
 
 
@@ -36,7 +35,7 @@ def advise(
     while pending:
         setting = pending.pop(0)
         try:
-            found = explain(step.built_on(Written(setting)), *step.arguments.args, card=card)
+            found = explain(step.built_on(setting), *step.arguments.args, card=card)
         except Exception as error:
             if setting == first:
                 raise

@@ -9,9 +9,7 @@ from itertools import takewhile
 from statistics import median
 from typing import Any
 
-from loopcost.loops.calling import Written
-from loopcost.loops.setting import Setting
-from loopcost.loops.sizes import parse_bytes
+from loopcost.loops.options import parse_bytes
 from loopcost.measure import machine
 from loopcost.measure.bench import Bench
 from loopcost.measure.contest import Contest
@@ -22,6 +20,7 @@ from loopcost.tuning import candidates, finals, for_card
 from loopcost.tuning.advice import OVER_LIMIT, Advice, Candidate
 from loopcost.tuning.candidates import BINOMIAL
 from loopcost.tuning.finals import MAX_ROUNDS, MIN_ROUNDS, Series
+from loopcost.tuning.setting import Setting
 from loopcost.tuning.step import Step
 
 EXPLORING, HEATS = 0.7, 0.85
@@ -98,7 +97,7 @@ class _Search:
         self.exploring_s = self.elapsed
 
     def _try(self, setting: Setting) -> Candidate:
-        entry = self.contest.entry(self.step.using(Written(setting)))
+        entry = self.contest.entry(self.step.using(setting))
         record = self.bench.enter(setting.name, entry, self.room)
         candidate = Candidate.of(setting, self.call, record)
         if record.second_call_s is None:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from loopcost.loops.compat import triton_params
-from loopcost.loops.fori import fori_loop
+from loopcost.loops.fori_loop import fori_loop
+from loopcost.workloads.backends import triton_params
 
 BLOCK, HEAD = 64, 64
 

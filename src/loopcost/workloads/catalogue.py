@@ -8,8 +8,7 @@ import jax
 from equinox.internal import while_loop as equinox_while_loop
 from jax import lax
 
-from loopcost.loops.calling import Written
-from loopcost.loops.setting import Setting
+from loopcost.loops.scan import scan
 from loopcost.loops.while_loop import while_loop
 from loopcost.loops.with_scan import with_scan
 from loopcost.measure.variant import Option, Variant
@@ -45,8 +44,22 @@ def _function(loop: Callable[..., tuple]) -> Callable[..., Scan]:
     return partial(partial, loop)
 
 
-def _setting(family: str) -> Callable[..., Scan]:
-    return lambda **options: Written(Setting.of_family(family, **options))
+def _policy(name: str | None) -> Callable[..., bool] | None:
+    return getattr(jax.checkpoint_policies, name) if name else None
+
+
+def _checkpointed(unroll: int = 1, policy: str | None = None, prevent_cse: bool = True) -> Scan:
+    checkpoint = partial(jax.checkpoint, policy=_policy(policy), prevent_cse=prevent_cse)
+    return lambda f, *args, **kwargs: partial(lax.scan, unroll=unroll)(
+        checkpoint(f), *args, **kwargs
+    )
+
+
+def _ours(checkpoint: str | None) -> Callable[..., Scan]:
+    def with_options(policy: str | None = None, **options: Option) -> Scan:
+        return partial(scan, checkpoint=checkpoint, policy=_policy(policy), **options)  # type: ignore[arg-type]
+
+    return with_options
 
 
 def _scan_of_checkpoints(f: Callable[..., tuple], init: object, xs: object) -> tuple:
@@ -54,22 +67,22 @@ def _scan_of_checkpoints(f: Callable[..., tuple], init: object, xs: object) -> t
 
 
 PYTHON = _add("Python loop", _function(strategies.python_loop), BLACK)
-PLAIN = _add("lax.scan", _setting("lax.scan"), VERMILION)
-STOCK = _add("jax.checkpoint", _setting("jax.checkpoint"), ORANGE)
+PLAIN = _add("lax.scan", _function(lax.scan), VERMILION)
+STOCK = _add("jax.checkpoint", _checkpointed, ORANGE)
 TWO_LEVELS = _add("two-level scan", _function(strategies.two_levels), BROWN)
 EQUINOX = _add("Equinox", _function(strategies.equinox), PINK)
-DEFAULT = _add("loopcost.scan", _setting("loopcost.scan"), BLUE)
-EACH_STEP = _add("loopcost step", _setting("loopcost step"), SKY)
-NESTED = _add("loopcost nested", _setting("loopcost nested"), BLUE)
-BINOMIAL = _add("loopcost binomial", _setting("loopcost binomial"), GREEN)
+DEFAULT = _add("loopcost.scan", _ours(None), BLUE)
+EACH_STEP = _add("loopcost step", _ours("step"), SKY)
+NESTED = _add("loopcost nested", _ours("nested"), BLUE)
+BINOMIAL = _add("loopcost binomial", _ours("binomial"), GREEN)
 
 _on_the_layer = partial(_add, layer_scan=_scan_of_checkpoints)
-LAYER = _on_the_layer("checkpointed layer", _setting("lax.scan"), SKY)
+LAYER = _on_the_layer("checkpointed layer", _function(lax.scan), SKY)
 PYTHON_AND_LAYER = _on_the_layer(
     "Python loop, checkpointed layer", _function(strategies.python_loop), GREEN
 )
-STEP_AND_LAYER = _on_the_layer("checkpointed step and layer", _setting("jax.checkpoint"), INDIGO)
-WITH_SCAN = _add("with_scan", _setting("lax.scan"), BLUE, rewrite=with_scan)
+STEP_AND_LAYER = _on_the_layer("checkpointed step and layer", _checkpointed, INDIGO)
+WITH_SCAN = _add("with_scan", _function(lax.scan), BLUE, rewrite=with_scan)
 
 _equinox_while = partial(partial, equinox_while_loop)
 EQUINOX_WHILE = _add("Equinox checkpointed", partial(_equinox_while, kind="checkpointed"), PINK)

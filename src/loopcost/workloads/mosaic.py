@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from loopcost.loops import compat
+from loopcost.workloads import backends
 from loopcost.workloads.tile import THREAD, Program, Tiling
 
 
@@ -16,7 +16,7 @@ def mosaic_kernel(
     program: Program, interpret: bool, tiling: Tiling = THREAD
 ) -> Callable[[jax.Array], jax.Array]:
     """As `tile.triton_kernel`. Raises NotImplementedError where JAX lacks what it needs."""
-    plgpu = compat.mosaic_gpu()
+    plgpu = backends.mosaic_gpu()
     rows = tiling.block_rows
     layout = plgpu.Layout.WG_STRIDED((rows, tiling.columns), vec_size=8)
 

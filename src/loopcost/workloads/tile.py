@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from loopcost.loops.compat import triton_params
-from loopcost.loops.fori import fori_loop
+from loopcost.loops.fori_loop import fori_loop
 from loopcost.measure.variant import Variant
+from loopcost.workloads.backends import triton_params
 from loopcost.workloads.shapes import Tiling
 
 PROTOCOL_REPEATS = 16

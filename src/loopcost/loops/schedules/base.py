@@ -3,32 +3,23 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from loopcost.loops.stretches import Stretch
-from loopcost.loops.units import Units
+from loopcost.loops.schedules.sizes import Sizes
+from loopcost.loops.schedules.stretches import Stretch, Stretches
 
 
 class Schedule(ABC):
-    names: ClassVar[tuple[str, ...]]
-    """The values of `checkpoint=` that ask for it. Under a limit, None asks for every kind."""
-    extra_passes: ClassVar[float]
-    """About how often it computes a step again."""
-    needs_taps: ClassVar[bool] = False
-    """Whether a weight's derivative reaches it through `State.tapped` alone."""
-
-    @classmethod
-    @abstractmethod
-    def offers(cls, units: Units, room: int | None) -> list["Schedule"]:
-        """Fastest first, sized to `room` bytes if there is a limit. One must be the smallest."""
+    needs_accumulators: ClassVar[bool] = False
+    """Whether a weight's derivative reaches it through `State.grad_accumulators` alone."""
 
     @abstractmethod
-    def bytes(self, units: Units) -> int:
-        """What its gradient holds, beyond `units.fixed_bytes`."""
+    def bytes(self, sizes: Sizes) -> int:
+        """What its gradient holds, beyond `sizes.fixed`."""
 
     @abstractmethod
-    def build(self, units: Units) -> Stretch:
+    def build(self, stretches: Stretches) -> Stretch:
         """The whole units."""
 
-    def build_rest(self, units: Units) -> Stretch:
+    def build_rest(self, stretches: Stretches) -> Stretch:
         """The steps that are too few to make a unit."""
-        rest = units.of_steps(units.rest, units.body)
-        return units.stretches.checkpointed(rest, 1, 1, units.setting.saves)
+        rest = stretches.of_steps(stretches.units.rest)
+        return stretches.checkpointed(rest, 1, 1, stretches.policy)

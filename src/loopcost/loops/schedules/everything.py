@@ -2,37 +2,35 @@
 
 from dataclasses import dataclass
 
+from loopcost.loops._jax import versions
+from loopcost.loops.body import has_a_large_weight
 from loopcost.loops.schedules.base import Schedule
+from loopcost.loops.schedules.sizes import Sizes
 from loopcost.loops.schedules.stock import Stock
-from loopcost.loops.stretches import Stretch
-from loopcost.loops.units import Units
+from loopcost.loops.schedules.stretches import Stretch, Stretches
 
 
-def _is_plain_scan(units: Units) -> bool:
-    """Unrolled, `lax.scan` would copy `xs` to cut off a remainder, and fence no gradient."""
-    is_differentiated = any(units.step.varying)
-    needs_our_loop = units.count % units.unroll > 0 or units.body.fences_gradients
-    return units.size == 1 and not (is_differentiated and needs_our_loop)
+def _is_plain_scan(parts: Sizes | Stretches) -> bool:
+    """Unrolled, `lax.scan` would copy `xs` to cut off a remainder, and put in no barrier."""
+    units = parts.units
+    has_barriers = units.written_out > 1 and versions.BARRIERS_HOLD
+    needs_our_loop = units.count % units.unroll > 0 or (
+        has_barriers and has_a_large_weight(parts.body.consts)
+    )
+    return units.size == 1 and not (any(parts.step.varying) and needs_our_loop)
 
 
 @dataclass(frozen=True)
 class Everything(Schedule):
-    names = ("none",)
-    extra_passes = 0
+    def bytes(self, sizes: Sizes) -> int:
+        if _is_plain_scan(sizes):
+            return Stock(checkpointed=False).bytes(sizes) + sizes.step.residual_bytes
+        return (sizes.units.count + 1) * sizes.open_unit + sizes.joining(sizes.units.count)
 
-    @classmethod
-    def offers(cls, units: Units, room: int | None) -> list[Schedule]:
-        return [cls()]
+    def build(self, stretches: Stretches) -> Stretch:
+        if _is_plain_scan(stretches):
+            return Stock(checkpointed=False).build(stretches)
+        return stretches.open_loop(stretches.units.count)
 
-    def bytes(self, units: Units) -> int:
-        if _is_plain_scan(units):
-            return Stock(checkpointed=False).bytes(units) + units.step.saved
-        return (units.count + 1) * units.open_bytes + units.joining_bytes(units.count)
-
-    def build(self, units: Units) -> Stretch:
-        if _is_plain_scan(units):
-            return Stock(checkpointed=False).build(units)
-        return units.open_loop(units.count)
-
-    def build_rest(self, units: Units) -> Stretch:
-        return units.saving_all(units.of_steps(units.rest, units.body))
+    def build_rest(self, stretches: Stretches) -> Stretch:
+        return stretches.saving_all(stretches.of_steps(stretches.units.rest))

@@ -8,8 +8,13 @@ import math
 from dataclasses import dataclass
 
 from loopcost.loops.schedules.base import Schedule
-from loopcost.loops.stretches import Stretch
-from loopcost.loops.units import Units, near_divisor
+from loopcost.loops.schedules.sizes import Sizes
+from loopcost.loops.schedules.stretches import Stretch, Stretches
+from loopcost.loops.schedules.units import near_divisor
+
+LONGEST_SINGLE_LEVEL = {True: 16, False: 4}
+"""By whether units are checkpointed. Up to so many, a second level saves less than one unit's
+residuals take, and is not worth its pass."""
 
 
 def even_levels(count: int, depth: int) -> list[int]:
@@ -22,8 +27,7 @@ def even_levels(count: int, depth: int) -> list[int]:
 
 def levels(count: int, slots: int | None, checkpoint_units: bool) -> list[int]:
     """The trips of each loop, outermost first. Their sum is the number of checkpoints held."""
-    # A second level has to save more memory than one unit's intermediates take to be worth a pass.
-    if count <= (slots or (16 if checkpoint_units else 4)):
+    if count <= (slots or LONGEST_SINGLE_LEVEL[checkpoint_units]):
         return [count]
     # A unit that saves everything holds about three carries, so its chunks are shorter.
     root = math.isqrt(count) if checkpoint_units else max(math.isqrt(count // 3), 2)
@@ -45,39 +49,24 @@ class Nested(Schedule):
     checkpoint_units: bool
     """Whether the innermost of several loops checkpoints too, or saves all that it makes."""
 
-    names = ("nested",)
-    extra_passes = 2
-
-    @classmethod
-    def offers(cls, units: Units, room: int | None) -> list[Schedule]:
-        setting = units.setting
-        if room is None:
-            says_what_to_save = setting.slots is not None or setting.policy is not None
-            each = says_what_to_save or units.size > 1 or units.step.heavy
-            return [cls(tuple(levels(units.count, setting.slots, each)), each)]
-        if setting.checkpoint is None:  # In as little memory, the binomial schedule does less work.
-            return []
-        depths = range(2, units.count.bit_length() + 1)
-        return [cls(tuple(even_levels(units.count, d)), checkpoint_units=True) for d in depths]
-
-    def bytes(self, units: Units) -> int:
+    def bytes(self, sizes: Sizes) -> int:
         *outer, innermost = self.trips
-        held = sum(outer) * units.checkpoint_bytes + units.loop_bytes(len(self.trips))
+        held = sum(outer) * sizes.checkpoint + sizes.loops(len(self.trips))
         if self.checkpoint_units:
-            held += innermost * units.checkpoint_bytes + units.open_bytes
+            held += innermost * sizes.checkpoint + sizes.open_unit
         else:
-            held += innermost * units.open_bytes
+            held += innermost * sizes.open_unit
         # A remainder at any level is joined to the rest, and each level stacks its own outputs.
-        return held + 2 * units.output_bytes
+        return held + 2 * sizes.outputs
 
-    def build(self, units: Units) -> Stretch:
-        stretches, unroll = units.stretches, units.unroll
+    def build(self, stretches: Stretches) -> Stretch:
+        unroll = stretches.units.unroll
 
         def nest(count: int, inner: tuple[int, ...]) -> Stretch:
             if not inner:
                 if self.checkpoint_units or len(self.trips) == 1:
-                    return stretches.checkpointed(units.unit, count, unroll, units.setting.saves)
-                return stretches.repeat(units.unit, count, unroll)
+                    return stretches.checkpointed(stretches.unit, count, unroll, stretches.policy)
+                return stretches.repeat(stretches.unit, count, unroll)
             size = math.prod(inner)
             if count <= size:
                 return nest(count, inner[1:])
@@ -88,4 +77,4 @@ class Nested(Schedule):
             # The remainder comes last, so it is reversed before any chunk is opened.
             return stretches.chain(main, nest(rest, inner[1:])) if rest else main
 
-        return nest(units.count, self.trips[1:])
+        return nest(stretches.units.count, self.trips[1:])

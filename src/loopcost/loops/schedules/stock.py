@@ -5,35 +5,29 @@ The default falls back on these very programs, which is how it is never worse th
 
 from dataclasses import dataclass
 
-from loopcost.loops import compat
+from loopcost.loops._jax import autodiff
 from loopcost.loops.body import State
-from loopcost.loops.jaxprs import Leaves, fill
+from loopcost.loops.leaves import Leaves, fill
 from loopcost.loops.schedules.base import Schedule
-from loopcost.loops.stretches import Stretch
-from loopcost.loops.units import Units
+from loopcost.loops.schedules.sizes import Sizes
+from loopcost.loops.schedules.stretches import Stretch, Stretches
 
 
 @dataclass(frozen=True)
 class Stock(Schedule):
     checkpointed: bool
 
-    names = ()
-    extra_passes = 0
-
-    @classmethod
-    def offers(cls, units: Units, room: int | None) -> list[Schedule]:
-        return []
-
-    def bytes(self, units: Units) -> int:
+    def bytes(self, sizes: Sizes) -> int:
+        count, step = sizes.units.count, sizes.step
         if self.checkpointed:
-            return units.count * units.step.needed_by_one + units.step.saved
-        return units.count * units.step.saved
+            return count * step.carry_bytes_to_recompute + step.residual_bytes
+        return count * step.residual_bytes
 
-    def build(self, units: Units) -> Stretch:
+    def build(self, stretches: Stretches) -> Stretch:
         def run(state: State) -> tuple[State, Leaves]:
-            body = units.body.reading(fill(state.tapped, units.body.inputs))
-            step = compat.checkpoint(body.__call__) if self.checkpointed else None
-            out = body.plain(state.carry, units.unroll, step)
+            body = stretches.body.reading(fill(state.grad_accumulators, stretches.body.inputs))
+            step = autodiff.checkpoint(body.__call__) if self.checkpointed else None
+            out = body.plain(state.carry, stretches.units.unroll, step)
             return state._replace(carry=out[: len(state.carry)]), out[len(state.carry) :]
 
         return run

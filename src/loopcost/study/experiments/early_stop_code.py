@@ -14,9 +14,10 @@ from jax.extend import core
 
 from loopcost.codegen.explain import explain
 from loopcost.codegen.explanation import Explanation
-from loopcost.loops import jaxprs
-from loopcost.loops.jaxprs import Leaves
-from loopcost.loops.rewriting import Loop, Rewrite
+from loopcost.loops._jax import jaxprs, kinds
+from loopcost.loops._jax.rewriting import Rewrite
+from loopcost.loops._jax.traced import TracedWhile
+from loopcost.loops.leaves import Leaves
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import (
@@ -56,23 +57,21 @@ class _Counting(Rewrite):
     tallies: list[_Tally] = field(default_factory=list)
     """One for each while loop, an outer one before those inside it."""
 
-    def wants(self, eqn: core.JaxprEqn) -> bool:
-        return eqn.primitive.name == "while"
+    drops_custom_jvps = True
 
-    def rebuild_while(
-        self, eqn: core.JaxprEqn, args: Leaves, while_loop: Loop = lax.while_loop
-    ) -> Leaves:
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        return kinds.is_while(eqn)
+
+    def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         self.tallies.append(tally := _Tally())
         tally.note("entered")
+        cond, body, init = self.rewritten(TracedWhile.of(eqn)).as_functions(args)
 
-        def counted(cond: Callable[..., bool], body: Callable[..., Leaves], init: Leaves) -> object:
-            def step(carry: Leaves) -> Leaves:
-                tally.note("trips")
-                return body(carry)
+        def step(carry: Leaves) -> Leaves:
+            tally.note("trips")
+            return body(carry)
 
-            return while_loop(cond, step, init)
-
-        return super().rebuild_while(eqn, args, counted)
+        return lax.while_loop(cond, step, init)
 
 
 def mean_trips(step: Callable[..., object], args: tuple[object, ...]) -> list[float]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from loopcost.loops.setting import Setting
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
@@ -16,6 +15,7 @@ from loopcost.study.plan import Plan, Point
 from loopcost.tuning.advice import Advice
 from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK
 from loopcost.tuning.search import tune
+from loopcost.tuning.setting import Setting
 
 FREE, LIMITED = "advice", "advice within a limit"
 TIGHT = {"row_updates": 1.5, "scalar_map": 1.0}

@@ -1,0 +1,83 @@
+"""What both loops do around their own work: the `jit`, the derivative rule, `vmap` and limits.
+
+A loop is JAX's own until it is differentiated. Only a derivative rule knows which values vary, so
+that is where it is analysed and its checkpoints are chosen.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+
+from loopcost.loops._jax import autodiff, loop_call, versions
+from loopcost.loops._jax.primitives import warning_of_a_derivative
+from loopcost.loops._jax.vmap import Axes, Vmap
+from loopcost.loops.leaves import Leaves
+from loopcost.loops.memory.limits import Limit
+from loopcost.loops.options import parse_bytes
+
+SECOND_DERIVATIVE = (
+    "memory= limits a first derivative. This loop is differentiated again, which holds more"
+)
+
+
+def limit_of(memory: int | str | None) -> Limit | None:
+    return None if memory is None else Limit(parse_bytes(memory))
+
+
+@dataclass(frozen=True)
+class ConfiguredLoop(ABC):
+    """A traced loop and its options: all but its operands. It is a key of JAX's caches."""
+
+    limit: Limit | None
+
+    @abstractmethod
+    def value(self, operands: Leaves) -> Leaves:
+        """The flat outputs of JAX's own loop."""
+
+    @abstractmethod
+    def jvp(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        """As a `custom_jvp` rule returns. None among `tangents` is a zero."""
+
+    @abstractmethod
+    def batched(self, vmap: Vmap, operands: Leaves, axes: Axes) -> tuple[Leaves, Axes]: ...
+
+    @property
+    def stays_an_equation(self) -> bool:
+        """For `vmap` or an outer loop to find. Where neither needs to, JAX can see inside it."""
+        return True
+
+    def __call__(self, operands: Leaves) -> Leaves:
+        """Under `jit`, so that a second eager call compiles nothing."""
+        return _jitted(self, *operands)
+
+    def differentiable(self, operands: Leaves) -> Leaves:
+        def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Leaves, Leaves]:
+            (operands,) = primals
+            if self.limit:  # Only a derivative of this rule differentiates its primals.
+                operands = warning_of_a_derivative(operands, SECOND_DERIVATIVE)
+            return self.jvp(operands, autodiff.nonzero(tangents[0]))
+
+        loop = jax.custom_jvp(self.value)
+        loop.defjvp(rule, symbolic_zeros=True)
+        return loop(operands)
+
+    def under(self, limit: Limit, operands: Leaves) -> Leaves:
+        return replace(self, limit=limit)(operands)
+
+    def for_a_batch(self, vmap: Vmap) -> Self:
+        """A limit is for one element, so a batch has so many times as much."""
+        if self.limit is None:
+            return self
+        return replace(self, limit=replace(self.limit, batch=self.limit.batch * vmap.size))
+
+
+def loopcost_loop(loop: ConfiguredLoop, *operands: jax.Array) -> Leaves:
+    if loop.stays_an_equation:
+        return loop_call.call(loop, list(operands))
+    return loop.differentiable(list(operands))
+
+
+# Inlined, because a constant cotangent of `ys` that has to cross a call is stored whole.
+_jitted = jax.jit(loopcost_loop, static_argnums=0, inline=versions.INLINES_ONLY_WHEN_STAGING)

@@ -1,0 +1,1 @@
+"""Loops that bring their own backward pass, from a stack of checkpoints."""
