@@ -13,6 +13,9 @@ from loopcost.measure import store
 from loopcost.measure.records import Record
 from loopcost.measure.store import StoreError
 from loopcost.measure.writer import writing
+from loopcost.study.parameters import Parameters
+from loopcost.study.plan import Plan
+from loopcost.study.running.schedule import schedule
 
 POINTS = [("sums", {"n": n}, [Record("é", samples_s=[0.5, 0.25])]) for n in (1, 2)]
 
@@ -179,3 +182,16 @@ def test_version_2_opens_whole_and_is_not_resumed(tmp_path):
     assert loopcost.results(folder).compile_s.notna().sum() > 500
     with pytest.raises(StoreError, match="an earlier loopcost"):
         write_run(folder, [])
+
+
+def test_version_3_opens_whole_and_its_transformer_has_one_layer():
+    folder = ROOT / "tests/stored/format-3"
+    stored = [json.loads(line) for line in (folder / store.POINTS).read_text().splitlines()]
+    for old, point in zip(stored, store.read_points(folder), strict=True):
+        for fields, record in zip(old["records"], point.records, strict=True):
+            assert fields.items() <= vars(record).items()
+    table = loopcost.results(folder)
+    assert set(table.query("experiment == 'transformer'").layers) == {1}
+    one_block = Plan.on(Parameters("full", layers=1), store.read_header(folder)["machine"])
+    keys = {task.identity[1] for task in schedule(["transformer"], one_block)}
+    assert set(table.query("experiment == 'transformer'").point) <= keys

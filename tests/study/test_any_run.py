@@ -155,7 +155,7 @@ def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
 
     results = altered(tmp_path, two_widths, platform="tpu", device="TPU v5")
     text, _ = render(results, tmp_path, monkeypatch)
-    assert "width 128," in text and "width 256," in text and "Measured on TPU v5" in text
+    assert "width 96," in text and "width 256," in text and "Measured on TPU v5" in text
     assert "on a CPU," not in text and "Not shown or checked: these runs did not measure" in text
 
 
@@ -189,14 +189,18 @@ def test_nothing_compiled_or_predicted_is_called_measured():
     )
 
 
-@pytest.mark.parametrize("name", ["results/cpu-jax-0.11.2", "tests/stored/format-2"])
+@pytest.mark.parametrize(
+    "name", ["results/cpu-jax-0.11.2", "tests/stored/format-2", "tests/stored/format-3"]
+)
 def test_an_older_format_gives_its_curve_and_its_commit(name):
     results = evidence.load(ROOT / name)
     rows = select.on_each_device(
         results.query("experiment == 'transformer' and sweep == 'depth'"), "lax.scan"
     )
     assert rows.ratio.notna().all() and rows.n.nunique() > 1
-    assert captions.source(rows).endswith(f"at commit {rows.commit.iloc[0]}")
+    assert captions.source(rows).endswith(
+        f"at commit {rows.commit.iloc[0]}, not checked against today's code"
+    )
 
 
 def test_a_baseline_labelled_as_in_format_1_gives_the_same_curve():
@@ -220,21 +224,41 @@ def test_unrolling_is_scored_against_the_same_setting_rolled():
         assert over[unrolled] == pytest.approx(time[unrolled] / time[rolled])
 
 
-@pytest.mark.parametrize("experiment", ["tile", "transformer"])
-def test_a_run_on_an_h100_scores_the_blind_predictions(experiment):
+def as_if_timed(experiment, card="H100", jax="0.12.1"):
     code = published().query(
-        "experiment == @experiment + '_code' and device == 'H100' and sweep != 'mosaic'"
+        "experiment == @experiment + '_code' and device == @card and jax == @jax "
+        "and sweep != 'mosaic'"
     )
-    timed = code.assign(
-        experiment=experiment,
-        sweep="length",
-        platform="gpu",
-        device="NVIDIA H100 80GB HBM3",
-        seconds=1e9,
-    )
-    scored = predictions.scored(pd.concat([published().assign(predicted_s=0), timed]), experiment)
-    assert len(scored) > 5 and set(scored.error) == {"-100%"}
-    assert set(scored.made) == {"before any run"} and (scored["predicted ms"] > 0).all()
+    timed = {"experiment": experiment, "sweep": "length", "platform": "gpu", "kind": "measured"}
+    return code.assign(**timed, device=f"NVIDIA {card}", seconds=1e9)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "card"), [("tile", "H100"), ("transformer", "H100"), ("transformer", "H200")]
+)
+def test_a_run_on_a_hopper_scores_the_blind_predictions_of_its_own_jax(experiment, card):
+    def scored(jax):
+        results = pd.concat([published().assign(predicted_s=0), as_if_timed(experiment, card, jax)])
+        found = predictions.scored(results, experiment)
+        assert len(found) > 5 and set(found.error) == {"-100%"} and set(found.jax) == {jax}
+        assert set(found.made) == {"before it ran"} and (found["predicted ms"] > 0).all()
+        return found["predicted ms"].head(5).tolist()
+
+    older, newer = scored("0.11.2"), scored("0.12.1")
+    assert experiment == "tile" or older != newer
+    with pytest.raises(select.MissingError, match="untested"):
+        predictions.scored(as_if_timed(experiment, card).assign(jax="0.10.2"), experiment)
+
+
+def test_only_the_predictions_that_a_card_has_run_are_frozen():
+    timed = as_if_timed("transformer", "H200").query("layers == 7")
+    kept = predictions.kept_blind(pd.concat([published().assign(predicted_s=0), timed]))
+    kept = kept.query("experiment == 'transformer'")
+    frozen = kept[kept.predicted_s > 0]
+    assert len(frozen) == len(timed) < len(kept)
+    assert frozen[["card", "jax", "layers"]].drop_duplicates().values.tolist() == [
+        ["H200", "0.12.1", "7"]
+    ]
 
 
 def test_a_failed_control_is_flagged_and_a_look_up_wants_exactly_one_row():

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, examples, missing, python
 
 import loopcost
+from loopcost.study.analysis import evidence
 from loopcost.study.report import publish
 
 REPORT = ROOT / "docs" / "index.html"
@@ -54,6 +55,12 @@ def test_the_report_loads_offline(width):
 def test_the_manuals_examples_run(name):
     done = python("-c", "\n".join(examples(name)), cwd=ROOT)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_published_points_have_verdicts_for_todays_code():
+    """Or every caption would say "not checked"."""
+    results = evidence.load().query("jax == '0.12.1'")
+    assert "unchecked" not in evidence.commits_by_verdict(results), "run `make publish`"
 
 
 def test_every_column_is_documented():

@@ -3,7 +3,7 @@
 An element that has stopped is still stepped, and its result thrown away. A step from its final
 state may have an infinite derivative, as `sqrt(x - 1)` has at 1. Even a zero cotangent turns that
 into NaN, which reaches the gradient of a shared weight. So the derivative is taken at a stand-in: a
-state from which a step really was taken. The values never come from a stand-in.
+state from which a step really was taken. No result of a stand-in is ever kept.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from loopcost.loops._jax import autodiff, avals, jaxprs, kinds
+from loopcost.loops._jax import avals, jaxprs, kinds
 from loopcost.loops._jax.traced import TracedWhile
 from loopcost.loops._jax.vmap import Axes
 from loopcost.loops.leaves import Leaves
@@ -35,6 +35,15 @@ def _borrowing(going: jax.Array, value: jax.Array, axis: int = 0) -> jax.Array:
     return _where(going, value, lent, axis)
 
 
+@jax.custom_jvp
+def _unless_differentiated(value: jax.Array, otherwise: jax.Array) -> jax.Array:
+    """They agree for the elements that are going. XLA computes only the one that is used."""
+    return value
+
+
+_unless_differentiated.defjvp(lambda primals, tangents: (primals[1], tangents[1]))
+
+
 def _step(
     loop: TracedWhile, consts: Leaves, carry: Leaves, going: jax.Array, stand_in: Leaves | None
 ) -> Leaves:
@@ -44,7 +53,7 @@ def _step(
     else:
         values = jaxprs.evaluate(loop.body, lax.stop_gradient([*consts, *carry]))
         after = [
-            autodiff.with_derivative_of(other, value) if avals.differentiable(value) else value
+            _unless_differentiated(value, other) if avals.differentiable(value) else value
             for other, value in zip(jaxprs.evaluate(loop.body, stand_in), values, strict=True)
         ]
     return list(map(partial(_where, going), after, carry))

@@ -108,15 +108,6 @@ def reached(function: Callable[[Leaves], object], primals: Leaves) -> list[bool]
     return found
 
 
-@jax.custom_jvp
-def with_derivative_of(computed: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivative of `computed`, which is otherwise never computed."""
-    return value
-
-
-with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[0]))
-
-
 def checkpoint(function: Callable[..., Result], **options: object) -> Callable[..., Result]:
     """`checkify` fails on indexing that lies directly in a `jax.checkpoint`, but not in a `jit`."""
     return jax.checkpoint(jax.jit(function), **options)  # type: ignore[arg-type]

@@ -133,6 +133,15 @@ def _record(products: Leaves, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
     return out
 
 
+@jax.custom_jvp
+def _known(computed: jax.Array, stored: jax.Array) -> jax.Array:
+    """The stored value, with the derivative of the computed one, which is then never computed."""
+    return stored
+
+
+_known.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
 def _replay(
     products: Iterator[jax.Array],
     transposed: dict[int, jax.Array],
@@ -145,4 +154,4 @@ def _replay(
     """
     if not kinds.is_product(eqn):
         return jaxprs.bind(eqn, args)
-    return [autodiff.with_derivative_of(from_transposed(eqn, args, transposed), next(products))]
+    return [_known(from_transposed(eqn, args, transposed), next(products))]

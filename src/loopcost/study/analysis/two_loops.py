@@ -80,7 +80,7 @@ def causes(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         plain = select.one(case, variant="lax.scan")
         found[change] = {
             "lax.scan, ms": 1e3 * plain.predicted_s,
-            "its GB restacked": plain.bytes_restacked / 1e9,
-        } | {name: _findings(case)[name] for name in BESIDE_PLAIN_SCAN}
+            "Python loop, ms": 1e3 * select.one(case, variant="Python loop").predicted_s,
+        } | {name: _findings(case)[name] for name in BESIDE_PLAIN_SCAN[:2]}
     order = sorted(found, key=lambda change: (change != "none", change.startswith("n="), change))
     return pd.DataFrame.from_dict(found, orient="index").loc[order], rows
