@@ -206,3 +206,62 @@ def test_with_jit_disabled_it_is_as_lax_is(max_steps):
         total = loop(lambda carry: carry[0][0] < 8, body, (start, start))[1]
     assert halved.tolist() == [3 / 4, 40 / 2 ** (max_steps or 6)]
     assert total.tolist() == [15, 15] and start.tolist() == [1, 1]
+
+
+def test_an_empty_batch_and_one_of_a_symbolic_size():
+    def one(w, x):
+        return loopcost.while_loop(lambda v: v > 1, lambda v: w * v, x, memory="1 MB")
+
+    gradient = jax.jit(jax.grad(lambda w, xs: jax.vmap(one, (None, 0))(w, xs).sum()))
+    assert gradient(0.5, jnp.ones(0)) == 0
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), "float32")
+    exported = jax.export.export(gradient)(jnp.float32(0.5), any_size)
+    assert exported.call(jnp.float32(0.5), jnp.array([0.5, 2, 4])) == 2 + 4
+
+
+@jax.custom_vjp
+def normalized(x):
+    return x
+
+
+normalized.defvjp(lambda x: (x, None), lambda _, ct: (ct / jnp.abs(ct) + 0.1,))
+
+
+def printing(x):
+    jax.debug.print("")
+    return x
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["grad of vmap", "vmap of grad"])
+@pytest.mark.parametrize("extra", [normalized, printing, "a mean"])
+def test_a_step_not_taken_adds_nothing_whatever_the_body_holds(extra, inside):
+    counts = [1, 3, 0, 4]
+
+    def step(w, x, left):
+        if extra == "a mean":
+            return jnp.sin(w * x) + lax.pmean(x, "batch")
+        return extra(jnp.sin(x) * jnp.sqrt(w * left))
+
+    def ours(w, x, n):
+        held = loopcost.while_loop(
+            lambda h: h[0] > 0, lambda h: (h[0] - 1, step(w, h[1], h[0])), (n, x)
+        )
+        return held[1]
+
+    def masked(w, x, n):
+        return reduce(lambda x, i: jnp.where(i < n, step(w, x, n - i), x), range(max(counts)), x)
+
+    def gradient(one):
+        batch = partial(jax.vmap, in_axes=(None, 0, 0), axis_name="batch")
+        if inside:
+            return batch(jax.grad(one))(0.7, XS, jnp.array(counts)).sum()
+        return jax.grad(lambda w: batch(one)(w, XS, jnp.array(counts)).sum())(0.7)
+
+    def by_itself(w, x, n):
+        return reduce(lambda x, i: step(w, x, n - i), range(n), x)
+
+    if extra == "a mean":
+        expected = gradient(masked)
+    else:
+        expected = sum(jax.grad(by_itself)(0.7, x, n) for x, n in zip(XS, counts, strict=True))
+    assert_close(gradient(ours), expected)

@@ -211,3 +211,17 @@ def test_around_a_vmap_it_changes_no_value_and_its_gradient_is_forward_modes(see
     ours = loopcost.with_scan(walks)
     assert_close(jax.jit(ours)(0.7), walks(0.7))
     assert_close(jax.jit(jax.jacrev(ours))(0.7), jax.jacfwd(walks)(0.7), rtol=1e-3)
+
+
+def test_a_scan_is_reached_in_a_while_loop_that_writes_to_a_ref():
+    def function(w):
+        total = jax.new_ref(jnp.zeros(4))
+
+        def step(i):
+            total[...] += inner(w)
+            return i + 1
+
+        lax.while_loop(lambda i: i < 2, step, 0)
+        return total[...]
+
+    assert_close(loopcost.with_scan(function)(XS[3]), 2 * inner(XS[3]))

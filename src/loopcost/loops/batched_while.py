@@ -29,6 +29,8 @@ def _where(going: jax.Array, new: jax.Array, old: jax.Array | bool, axis: int = 
 
 def _borrowing(going: jax.Array, value: jax.Array, axis: int = 0) -> jax.Array:
     """`value`, in which each element that has stopped has that of one that is going."""
+    if going.size == 0:
+        return value
     lent = lax.stop_gradient(value)
     for i, place in enumerate(jnp.unravel_index(jnp.argmax(going), going.shape)):
         lent = lax.dynamic_index_in_dim(lent, place, axis + i)
@@ -63,13 +65,16 @@ def _going(loop: TracedWhile, of_cond: Leaves, carry: Leaves) -> jax.Array:
     return jaxprs.evaluate(loop.cond, [*of_cond, *carry])[0]
 
 
-def elements_are_independent(unbatched: TracedWhile) -> bool:
-    """A collective or an `rbg` key would let a stand-in reach the others, and an effect show it."""
-    return not unbatched.body.effects and not kinds.holds(kinds.uses_rbg, unbatched.body)
+def can_use_stand_ins(unbatched: TracedWhile) -> bool:
+    """A collective or an `rbg` key would let one reach the other elements, and an effect show it.
+    A backward rule need not take a zero cotangent to zero."""
+    obstacles = kinds.uses_rbg, kinds.may_be_a_custom_vjp
+    body = unbatched.body
+    return not body.effects and not any(kinds.holds(kind, body) for kind in obstacles)
 
 
 def with_known_axes(
-    while_loop: WhileLoop, loop: TracedWhile, operands: Leaves, axes: Axes, independent: bool
+    while_loop: WhileLoop, loop: TracedWhile, operands: Leaves, axes: Axes
 ) -> Leaves:
     """For a loop of ours. A stopped element borrows the carry and the constants of one going."""
     (of_cond, consts, init), const_axes = loop.split(operands), loop.split(axes).of_body
@@ -78,7 +83,7 @@ def with_known_axes(
         going = _going(loop, of_cond, carry)
         pairs = zip([*consts, *carry], [*const_axes, *[0] * len(carry)], strict=True)
         stand_in = [x if axis is None else _borrowing(going, x, axis) for x, axis in pairs]
-        return _step(loop, consts, carry, going, stand_in if independent else None)
+        return _step(loop, consts, carry, going, stand_in)
 
     return jax.tree.leaves(while_loop(lambda c: _going(loop, of_cond, c).any(), step, init))
 

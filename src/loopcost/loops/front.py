@@ -10,7 +10,7 @@ from typing import Self
 
 import jax
 
-from loopcost.loops._jax import autodiff, loop_call, versions
+from loopcost.loops._jax import autodiff, avals, loop_call, versions
 from loopcost.loops._jax.primitives import warning_of_a_derivative
 from loopcost.loops._jax.vmap import Axes, Vmap
 from loopcost.loops.leaves import Leaves
@@ -70,7 +70,8 @@ class ConfiguredLoop(ABC):
         """A limit is for one element, so a batch has so many times as much."""
         if self.limit is None:
             return self
-        return replace(self, limit=replace(self.limit, batch=self.limit.batch * vmap.size))
+        batch = self.limit.batch * max(avals.counted_as(vmap.size), 1)
+        return replace(self, limit=replace(self.limit, batch=batch))
 
 
 def loopcost_loop(loop: ConfiguredLoop, *operands: jax.Array) -> Leaves:

@@ -150,13 +150,13 @@ class _WhileLoop(ConfiguredLoop):
 
     def batched(self, vmap: Vmap, operands: Leaves, axes: Axes) -> tuple[Leaves, Axes]:
         stepping, limit = self.stepping, self.for_a_batch(vmap).limit
-        is_independent = batched_while.elements_are_independent(stepping.loop)
 
         def ours(eqn: core.JaxprEqn, batched: Leaves) -> Leaves:
             if not (loop := TracedWhile.of(eqn)).is_batched:
                 return _WhileLoop(limit, replace(stepping, loop=loop), self.slots)(batched)
-            if vmap.is_sharded and is_independent:
-                # To borrow a stand-in from another device, each step would have to wait for it.
+            # To borrow a stand-in from another device, each step would have to wait for it.
+            if vmap.is_sharded or not batched_while.can_use_stand_ins(stepping.loop):
+                # Each element then keeps its own gradient, and drops the steps not taken.
                 return vmap(self.differentiable, (list(axes),))(operands)
             together = partial(
                 _while_loop,
@@ -165,6 +165,6 @@ class _WhileLoop(ConfiguredLoop):
                 limit=limit,
                 slots=self.slots,
             )
-            return batched_while.with_known_axes(together, loop, batched, axes, is_independent)
+            return batched_while.with_known_axes(together, loop, batched, axes)
 
         return traced.intercepted_under(vmap, stepping.loop.bind, operands, axes, ours)

@@ -121,10 +121,9 @@ class _Replacing(Rewrite):
             refusal = STOPS_ON_A_FLOAT.format(jaxprs.source_line(eqn))
             return forward_mode_only(self.rebuild_while(eqn, args), refusal)
         while_loop = self.while_loop if callable(self.while_loop) else default_while_loop
-        loop = self.rewritten(TracedWhile.of(eqn))
-        if loop.is_batched:
-            return batched_while.with_unknown_axes(while_loop, loop, args)
-        return jax.tree.leaves(while_loop(*loop.as_functions(args)))
+        if (loop := TracedWhile.of(eqn)).is_batched:
+            return batched_while.with_unknown_axes(while_loop, self.rewritten(loop), args)
+        return jax.tree.leaves(while_loop(*loop.as_functions(args, self)))
 
     def shortfall(self, jaxpr: core.Jaxpr, name: str) -> str | None:
         """What the user should know of the loops that are not replaced."""

@@ -26,11 +26,15 @@ def is_sharded(aval: Any) -> bool:
     return sharding is not None and any(axis is not None for axis in sharding.spec.partitions)
 
 
+def counted_as(dimension: int) -> int:
+    return _SYMBOLIC_SIZE if jax.export.is_symbolic_dim(dimension) else dimension
+
+
 def device_bytes(aval: Any) -> int:
     """The share of one device."""
     if not hasattr(aval, "dtype") or aval.dtype == jax.dtypes.float0:
         return 0
-    shape = tuple(_SYMBOLIC_SIZE if jax.export.is_symbolic_dim(d) else d for d in aval.shape)
+    shape = tuple(map(counted_as, aval.shape))
     shape = aval.sharding.shard_shape(shape) if is_sharded(aval) else shape
     return math.prod(shape) * aval.dtype.itemsize
 

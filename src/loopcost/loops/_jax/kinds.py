@@ -110,6 +110,10 @@ def has_checks(part: core.ClosedJaxpr | core.JaxprEqn) -> bool:
     return "ErrorEffect" in _effects([part])
 
 
+def has_collectives(body: core.ClosedJaxpr) -> bool:
+    return "NamedAxisEffect" in _effects([body])
+
+
 def unrepeatable(*closed: core.ClosedJaxpr) -> str | None:
     """An effect that must not happen twice, in words. A jaxpr has those of all that it calls."""
     # A ref that only a backward rule writes to shows as no effect yet.

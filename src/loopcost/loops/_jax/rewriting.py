@@ -97,7 +97,9 @@ class Rewrite(ABC):
         return TracedWhile(cond, body, loop.cond_consts, loop.body_consts)
 
     def rebuild_while(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        return self.rewritten(TracedWhile.of(eqn)).bind(args)
+        if (loop := TracedWhile.of(eqn)).is_batched:  # `lax.while_loop` takes only one flag.
+            return self.rewritten(loop).bind(args)
+        return lax.while_loop(*loop.as_functions(args, self))
 
     def _inline_jit(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         """As XLA would do."""

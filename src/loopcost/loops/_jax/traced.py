@@ -89,12 +89,14 @@ class TracedWhile:
         counts = {"cond_nconsts": self.cond_consts, "body_nconsts": self.body_consts}
         return list(while_p.bind(*operands, cond_jaxpr=self.cond, body_jaxpr=self.body, **counts))
 
-    def as_functions(self, operands: Leaves) -> tuple[Callable, Callable, Leaves]:
+    def as_functions(
+        self, operands: Leaves, rule: Rule = jaxprs.bind
+    ) -> tuple[Callable, Callable, Leaves]:
         """The arguments of `lax.while_loop`."""
         of_cond, of_body, init = self.split(operands)
         return (
-            lambda carry: jaxprs.evaluate(self.cond, [*of_cond, *carry])[0],
-            lambda carry: jaxprs.evaluate(self.body, [*of_body, *carry]),
+            lambda carry: jaxprs.evaluate(self.cond, [*of_cond, *carry], rule)[0],
+            lambda carry: jaxprs.evaluate(self.body, [*of_body, *carry], rule),
             init,
         )
 

@@ -6,11 +6,12 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
 from loopcost.loops import diverging
-from loopcost.loops._jax import autodiff, jaxprs
+from loopcost.loops._jax import autodiff, jaxprs, kinds
 from loopcost.loops._jax.primitives import if_batched
 from loopcost.loops.body import barrier, has_a_large_weight
 from loopcost.loops.leaves import Leaves, Mask, add, fill, keep_only, present
@@ -143,6 +144,7 @@ class WhilePasses:
             present(given),
         )
 
+        has_collectives = kinds.has_collectives(stepping.loop.body)
         if stepping.loop.diverging_axes:
             of_body = [*present(varying_consts), *live]
             diverging.require_no_waiting(stepping.loop, [*consts, *init], of_body)
@@ -159,6 +161,12 @@ class WhilePasses:
                 return keep_only(live, stepped)
 
             vjp = reversal.pullback(varied, varying_consts, keep_only(live, carry))
+            if has_collectives:
+                # The others still read an element that has stopped, as through `pmean`.
+                nothing = jax.tree.map(jnp.zeros_like, after.carry)
+                of_consts, of_carry = vjp(select(is_taken(index), after.carry, nothing))
+                passed_on = select(is_taken(index), nothing, after.carry)
+                return _Gradients(add(after.consts, of_consts), add(passed_on, of_carry))
             of_consts, of_carry = vjp(after.carry)
             summed = add(after.consts, of_consts)
             if stepping.has_barriers and has_a_large_weight(consts):

@@ -65,7 +65,7 @@ class _Counting(Rewrite):
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         self.tallies.append(tally := _Tally())
         tally.note("entered")
-        cond, body, init = self.rewritten(TracedWhile.of(eqn)).as_functions(args)
+        cond, body, init = TracedWhile.of(eqn).as_functions(args, self)
 
         def step(carry: Leaves) -> Leaves:
             tally.note("trips")

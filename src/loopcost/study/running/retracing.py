@@ -34,9 +34,9 @@ def judge(point: StoredPoint, today: Mapping[str, str]) -> Verdict:
     return "same" if stored.keys() == today.keys() else "unchecked"
 
 
-def entry(point: StoredPoint, verdict: Verdict) -> dict[str, str]:
-    """What to keep of a verdict."""
-    source = fingerprint.of_experiment(point.experiment)
+def entry(point: StoredPoint, verdict: Verdict, kernel: str | None = None) -> dict[str, str]:
+    """What to keep of a verdict. One on a reader's kernel holds only while that is at hand."""
+    source = fingerprint.of_experiment(point.experiment, kernel)
     return verdicts.entry(point, verdict, source) if source and verdict != "unchecked" else {}
 
 

@@ -127,7 +127,7 @@ def _check(
                 "the budget ended while the stored points were checked against the edited code; "
                 "run again to go on"
             ) from None
-        writer.remember(retracing.entry(point, verdict))
+        writer.remember(retracing.entry(point, verdict, checker.tracer.parameters.kernel))
         if verdict == "changed":
             raise MadeOtherwiseError(
                 f"{writer.folder} holds a run made otherwise (a program of {point} has changed "
@@ -238,9 +238,11 @@ class _Visit:
         # Times compare only within one try, so two tries cannot be merged.
         if old and (lost := _lost(old, point)):
             self.report(f"    The earlier try is kept, for {', '.join(sorted(lost))} worked in it.")
+            # If it lacked a variant, that has now been tried, and must not hold up every command.
+            self.writer.remember(retracing.entry(old, "same", self.plan.kernel))
             return
         (self.writer.replace if old else self.writer.append)(point)
-        self.writer.remember(retracing.entry(point, "same"))
+        self.writer.remember(retracing.entry(point, "same", self.plan.kernel))
         stored[point.identity] = point
 
     @staticmethod
