@@ -67,7 +67,8 @@ def beside_the_thread(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame
         first = case.iloc[0]
         how = "measured on" if first.kind == "measured" else "predicted for the"
         rows.append({"source": f"{how} {first.device}", "n": first.n, **_findings(case)})
-    return pd.DataFrame(rows), pd.concat(used)
+    findings = pd.DataFrame(rows).dropna(how="all", subset=BESIDE_PLAIN_SCAN)
+    return findings, pd.concat(used)
 
 
 def causes(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -16,7 +16,8 @@ def _of_a_run(rows: pd.DataFrame) -> str:
         elif rows.backend.notna().any():
             words.append("through " + " and ".join(rows.backend.dropna().unique()))
     else:
-        compiled = f"compiled for the {' and '.join(sorted(set(rows.device)))}"
+        *others, last = sorted(set(rows.device))
+        compiled = f"compiled for the {', '.join(others) + ' and ' if others else ''}{last}"
         words = [compiled if first.kind == "compiled" else f"predicted from code {compiled}"]
     return ", ".join([*words, f"JAX {first.jax}"]) + _age(rows)
 
