@@ -41,7 +41,7 @@ class _Describer:
             if id(value) not in self.seen:
                 self.seen[id(value)] = value, _short(self._program(value).encode())
             return self.seen[id(value)][1]
-        if isinstance(value, jax.Ref):
+        if isinstance(value, jax.Ref) and not isinstance(value, jax.core.Tracer):
             return str(jax.typeof(value))
         if isinstance(value, jax.Array | np.ndarray):
             (array,) = to_host(value)
