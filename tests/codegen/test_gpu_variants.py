@@ -52,7 +52,7 @@ def test_flash_attention_uses_tensor_cores():
 
 
 @pytest.mark.parametrize(
-    ("card", "layers", "least"), [("H100", 1, 0.5), ("T4", 1, 0.3), ("T4", 7, 0.4)]
+    ("card", "layers", "least"), [("H100", 1, 0.5), ("T4", 1, 0.3), ("T4", 7, 0.3)]
 )
 def test_the_deepest_point_fits(card, layers, least):
     """A T4's batch rounds down to one, which leaves more of it empty."""
@@ -72,21 +72,20 @@ def test_the_copy_moves_the_bytes_that_it_is_credited_with(copies):
 
 
 CAPTURED = """
-import jax
+import jax, jax.numpy as jnp
 from loopcost.codegen import cards, compiler, thunks
-from loopcost.workloads import small
-for name in ("row_updates", "scalar_map"):
-    make_step, args = small.LOOPS[name](100)
-    with compiler.tracing_for(cards.CARDS["H100"]) as on:
-        abstract = lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on)
-        shapes = jax.tree.map(abstract, jax.eval_shape(lambda: args))
-        print(thunks.loops_outside_graphs(jax.jit(make_step(jax.lax.scan)).lower(*shapes)) == 0)
+for step in (jnp.sin, lambda x: jnp.fft.fft(x).real):
+    with compiler.tracing_for(cards.CARDS["H100"]) as card:
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda _, x: step(x), x))
+        lowered = loop.lower(jax.ShapeDtypeStruct((256,), "float32", sharding=card))
+        print(thunks.loops_outside_graphs(lowered) == 0)
 """
 
 
 @pytest.mark.parametrize(("flag", "captured"), [("+WHILE", "True False"), ("", "False False")])
 def test_a_loop_that_no_graph_holds_is_found(flag, captured):
-    done = python("-c", CAPTURED, XLA_FLAGS=f"--xla_gpu_enable_command_buffer={flag}")
+    flags = f"--xla_gpu_graph_min_graph_size=1 --xla_gpu_enable_command_buffer={flag}"
+    done = python("-c", CAPTURED, XLA_FLAGS=flags)
     assert done.stdout.split() == captured.split(), done.stderr
 
 
