@@ -186,7 +186,7 @@ def test_it_needs_no_environment_and_prints_no_traceback():
 
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr("loopcost.measure.machine.cuda_plugin", lambda: None)
     with pytest.raises(NotImplementedError, match=r"pip install '.\[codegen\]'"):
         explain(jnp.sin, VECTOR)
 
