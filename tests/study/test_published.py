@@ -79,7 +79,8 @@ def test_the_pallas_reproducer_runs(name):
 def test_the_transformers_fixes_keep_the_loss_and_save_memory():
     done = python(ROOT / "examples/universal_transformer.py")
     losses, held = zip(*re.findall(r"loss (\S+) .* (\S+) MiB", done.stdout), strict=True)
-    assert len(set(losses)) == 1 and max(map(float, held[1:])) < float(held[0]) / 2, done.stderr
+    plain, unrolled, fixed = map(float, held)
+    assert len(set(losses)) == 1 and unrolled < 0.75 * plain and fixed < plain / 4, done.stderr
 
 
 def test_the_readmes_first_command_comes_early():

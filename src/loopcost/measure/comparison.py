@@ -12,9 +12,8 @@ from scipy import stats
 
 from loopcost.measure.records import CONTROL, WHOLE_POINT
 from loopcost.measure.statistics import Ratio
-from loopcost.measure.store import Run, point_key
+from loopcost.measure.store import Run, differences, point_key
 from loopcost.measure.units import format_bytes, format_seconds
-from loopcost.measure.writer import differences
 
 NOISE_RANGE = (0.12, 0.35)
 """Bounds on the deviation of a log ratio between runs: a few points may agree by luck, and many

@@ -185,3 +185,14 @@ def intact_length(content: bytes) -> int:
         if opening.startswith(tail[: len(opening)]):
             return start
     return len(content)
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The entries that both have and that differ, at any depth."""
+    found = []
+    for name in (name for name in old if name in new):
+        if isinstance(old[name], dict) and isinstance(new[name], dict):
+            found += [f"{name}.{change}" for change in differences(old[name], new[name])]
+        elif old[name] != new[name]:
+            found.append(f"{name}: {old[name]!r} → {new[name]!r}")
+    return found

@@ -26,6 +26,7 @@ from loopcost.measure.store import (
     VERSION,
     StoredPoint,
     StoreError,
+    differences,
     intact_length,
     read_header,
     read_points,
@@ -152,17 +153,6 @@ def _write_through(file: IO[bytes], content: bytes) -> None:
     file.write(content)
     file.flush()
     os.fsync(file.fileno())
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The entries that both have and that differ, at any depth."""
-    found = []
-    for name in (name for name in old if name in new):
-        if isinstance(old[name], dict) and isinstance(new[name], dict):
-            found += [f"{name}.{change}" for change in differences(old[name], new[name])]
-        elif old[name] != new[name]:
-            found.append(f"{name}: {old[name]!r} → {new[name]!r}")
-    return found
 
 
 @contextmanager
