@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from loopcost import pallas
     from loopcost.codegen.explain import explain
+    from loopcost.loops.fuse import fuse
     from loopcost.loops.scan import scan
     from loopcost.loops.while_loop import while_loop
     from loopcost.loops.with_scan import with_scan
@@ -19,10 +20,21 @@ if TYPE_CHECKING:
     from loopcost.study.analysis.results import results
     from loopcost.tuning.search import tune
 
-__all__ = ["explain", "pallas", "race", "results", "scan", "tune", "while_loop", "with_scan"]
+__all__ = [
+    "explain",
+    "fuse",
+    "pallas",
+    "race",
+    "results",
+    "scan",
+    "tune",
+    "while_loop",
+    "with_scan",
+]
 
 _HOMES = {
     "explain": "codegen.explain",
+    "fuse": "loops.fuse",
     "race": "measure.race",
     "results": "study.analysis.results",
     "scan": "loops.scan",

@@ -11,7 +11,7 @@ import sys, jax
 before = set(sys.modules)
 import loopcost
 loopcost.scan, loopcost.with_scan, loopcost.tune, loopcost.race, loopcost.explain,
-loopcost.results, loopcost.while_loop, loopcost.pallas.fori_loop
+loopcost.results, loopcost.fuse, loopcost.while_loop, loopcost.pallas.fori_loop
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
 

@@ -157,10 +157,7 @@ def compile_for(
         times = middle - start, time.perf_counter() - compiling
     idleness.require_work_at_run_time(traced.jaxpr, executable.as_text())
     kernels = [_kernel(call, listing) for call, listing in zip(calls, listings, strict=True)]
-    memory = executable.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    temp = memory.temp_size_in_bytes
-    return Compiled(executable.as_text(), temp, held + temp, *times, kernels)
+    return Compiled(executable.as_text(), *program.memory_of(executable), *times, kernels)
 
 
 def _compiled_kernels(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:

@@ -28,7 +28,7 @@ def _thunks(module: Module, computation: str) -> list[Operation]:
 
 def _can_be_held(module: Module, op: Operation) -> bool:
     if op.opcode == "custom-call":
-        return op.find(r'custom_call_target="(.*?)"').startswith(_LIBRARIES_HELD)
+        return op.target.startswith(_LIBRARIES_HELD)
     inside = op.branches or (op.called if op.opcode in ("call", "async-start") else [])
     held_inside = (_can_be_held(module, inner) for c in inside for inner in _thunks(module, c))
     return op.opcode not in _NEVER_HELD and all(held_inside)

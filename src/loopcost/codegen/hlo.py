@@ -10,10 +10,15 @@ _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<=]*)\]")
 _OPERATION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(.*)", re.M)
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", re.M | re.S)
 _LIBRARY = re.compile(r"(site|dist)-packages|loopcost.(loops|codegen|measure|tuning)")
+_JAX_OR_OURS = re.compile(r"-packages.jax\b|loopcost.(loops|codegen|measure|tuning)")
 _NOT_A_SCOPE = re.compile(r"\w*jit\([^()]*\)|\b(jvp|transpose|vmap)\(|\)")
 _JAX_SCOPES = re.compile(
     r"while|body|cond|checkpoint|rematted_computation|closed_call|branch_.*|mean_trips=.*|"
 )
+COLLECTIVES = (
+    "all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute",
+    "collective-broadcast", "ragged-all-to-all",
+)  # fmt: skip
 
 
 def numbers(text: str) -> list[int]:
@@ -64,6 +69,20 @@ class Operation:
         by_flag = [*self.calls("true_computation"), *self.calls("false_computation")]
         return self.calls("branch_computations") or by_flag
 
+    @property
+    def inside(self) -> list[str]:
+        """Every computation that it runs."""
+        return [*self.called, *self.branches, *self.calls("condition"), *self.calls("body")]
+
+    @property
+    def target(self) -> str:
+        return self.find(r'custom_call_target="(.*?)"')
+
+    @property
+    def known_trips(self) -> int | None:
+        found = self.find(r'"known_trip_count":\{"n":"(\d+)"')
+        return int(found) if found else None
+
 
 Computation = dict[str, Operation]
 """Its result comes last."""
@@ -95,14 +114,18 @@ class Module:
             for title, rows in found
         }
 
-    def _source(self, frame: int) -> str:
-        """The innermost of a stack's frames that is in the user's own code."""
-        tables = self._tables
+    def line(self, operation: Operation) -> str:
+        """Where JAX was called, by the user or by another library."""
+        return self._source(operation, _JAX_OR_OURS)
+
+    def _source(self, operation: Operation, skipped: re.Pattern[str]) -> str:
+        """The innermost frame of its stack whose file is not skipped."""
+        tables, frame = self._tables, int(operation.find(r"stack_frame_id=(\d+)") or 0)
         while frame in tables.get("StackFrames", {}):
             location, parent = numbers(tables["StackFrames"][frame])
             file, function, line, *_ = numbers(tables["FileLocations"][location])
             path = tables["FileNames"][file].strip('"')
-            if not _LIBRARY.search(path):
+            if not skipped.search(path):
                 name = tables["FunctionNames"][function].strip('"').rpartition(".")[2]
                 return f"{name} ({PurePath(path).name}:{line})"
             frame = min(parent, frame) - 1  # The text gives each parent's number plus one.
@@ -112,7 +135,7 @@ class Module:
         """Where the user wrote it, in which `jax.named_scope`, and in which pass it runs."""
         path = operation.find(r'op_name="(.*?)"')
         scopes = [s for s in _NOT_A_SCOPE.sub("", path).split("/") if not _JAX_SCOPES.fullmatch(s)]
-        source = self._source(int(operation.find(r"stack_frame_id=(\d+)") or 0))
+        source = self._source(operation, _LIBRARY)
         where = " in ".join(filter(None, ["/".join(dict.fromkeys(scopes)), source]))
         during = "backward" if "transpose(" in path else ""
         if "rematted" in path:

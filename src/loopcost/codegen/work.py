@@ -40,7 +40,7 @@ class Work:
             if product := _product(inner, its_around):
                 work.flops[product[0]] += product[1]
             elif inner.opcode in _OPAQUE:
-                work.uncounted.add(inner.find(r'custom_call_target="(.*?)"') or inner.opcode)
+                work.uncounted.add(inner.target or inner.opcode)
             else:
                 is_double = inner.shape.startswith(("f64", "c128"))
                 work.flops["other f64" if is_double else "other"] += round(

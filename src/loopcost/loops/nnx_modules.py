@@ -63,7 +63,7 @@ class Modules:
         after = jax.tree.leaves(self.nnx.state(copies))
         if len(after) != len(before):
             raise ValueError(
-                "loopcost.with_scan cannot put back variables that its function adds to a module; "
+                "loopcost cannot put back variables that a wrapped function adds to a module; "
                 "split the module outside, and return the new state from the function"
             )
         pairs = enumerate(zip(before, after, strict=True))

@@ -1,13 +1,10 @@
 """`loopcost.with_scan`: replace the loops that a function calls, by walking its jaxpr."""
 
-import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal
 
 import jax
-import numpy as np
 from jax.extend import core
 
 from loopcost.loops import batched_while
@@ -16,24 +13,16 @@ from loopcost.loops._jax.primitives import forward_mode_only
 from loopcost.loops._jax.rewriting import Loop, Rewrite
 from loopcost.loops._jax.traced import TracedWhile
 from loopcost.loops.leaves import Leaves
-from loopcost.loops.nnx_modules import Modules
 from loopcost.loops.scan import scan as default_scan
 from loopcost.loops.while_loop import while_loop as default_while_loop
+from loopcost.loops.wrapping import Arguments, Output, rewritten
 
-Arguments = ParamSpec("Arguments")
-Output = TypeVar("Output")
-
-MUST_BE_PURE = (
-    "loopcost.with_scan traces its function, which must be pure. Pass an NNX model as an argument, "
-    "and wrap a NumPyro model's log density and not the model"
-)
 STOPS_ON_A_FLOAT = (
     "reverse mode does not work for the lax.while_loop at {}, and loopcost.with_scan left that "
     "alone, because the number of its steps depends on a float. If the steps are the model, as in "
     "an adaptive integrator, give with_scan while_loop=loopcost.while_loop. If they only find a "
     "solution, their gradient can be far from the solution's: put the solver in lax.custom_root"
 )
-_HOLD_STATE = ("flax", "numpyro", "haiku")
 
 
 def with_scan(
@@ -57,49 +46,7 @@ def with_scan(
             "that is called as lax.while_loop is, or None"
         )
     replacing = _Replacing(scan, while_loop)
-    name = getattr(function, "__name__", type(function).__name__)
-
-    @functools.wraps(function)
-    def replaced(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        modules = Modules((args, kwargs))
-        traced, rebuild = _trace(functools.partial(modules.call, function))
-        if problem := replacing.shortfall(traced.jaxpr, name):
-            warnings.warn(f"loopcost.with_scan {problem}", stacklevel=2)
-        # Outputs that the function drops then count against no limit.
-        jaxpr, consts = jaxprs.opened(traced)
-        needed = jaxprs.pruned(jaxpr)
-        env = jaxprs.run(needed.eqns, dict(zip(needed.constvars, consts, strict=True)), replacing)
-        output, changes = rebuild(jaxprs.read(env, needed.outvars))
-        modules.update(changes)
-        return output
-
-    return replaced
-
-
-def _trace(function: Callable[[], Output]) -> tuple[core.ClosedJaxpr, Callable[[Leaves], Output]]:
-    """The jaxpr of the arrays that it returns, and how to put those back among the other leaves."""
-    structure, static = jax.tree.structure(None), []
-
-    def arrays() -> Leaves:
-        nonlocal structure, static
-        leaves, structure = jax.tree.flatten(function())
-        static = [None if isinstance(leaf, jax.Array | np.ndarray) else leaf for leaf in leaves]
-        return [leaf for leaf, kept in zip(leaves, static, strict=True) if kept is None]
-
-    def rebuild(found: Leaves) -> Output:
-        rest = iter(found)
-        return jax.tree.unflatten(
-            structure, [next(rest) if leaf is None else leaf for leaf in static]
-        )
-
-    # A value that escapes fails only later, in an error that quotes the traced function's name.
-    arrays.__name__ = arrays.__qualname__ = f"one given to with_scan ({MUST_BE_PURE})"
-    try:
-        return jax.make_jaxpr(arrays)(), rebuild
-    except Exception as error:
-        if type(error).__module__.startswith(_HOLD_STATE):
-            error.add_note(f"{MUST_BE_PURE}.")
-        raise
+    return rewritten(function, "with_scan", lambda _: replacing, replacing.shortfall)
 
 
 @dataclass(frozen=True)

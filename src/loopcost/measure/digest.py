@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from loopcost.loops._jax.fusible import as_compiled
 from loopcost.measure.agreement import to_host
 
 _ONLY_FOR_PEOPLE = frozenset({"name", "debug_info", "name_and_src_info", "origin", "metadata"})
@@ -77,6 +78,6 @@ class _Describer:
         lines = [self.describe(list(getattr(closed, "consts", ())))]
         lines += atoms([*jaxpr.constvars, *jaxpr.invars])
         for eqn in jaxpr.eqns:
-            params = self.describe(eqn.params)
+            params = self.describe(eqn.params) + "".join(map(self.describe, as_compiled(eqn)))
             lines.append(f"{eqn.primitive.name}{params}{atoms(eqn.invars)}{atoms(eqn.outvars)}")
         return "\n".join([*lines, *atoms(jaxpr.outvars)])

@@ -107,6 +107,14 @@ class Lowered:
         )
 
 
+def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
+    """On one device: its temporary bytes, and those with its arguments and results added."""
+    memory = executable.memory_analysis()
+    assert memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.temp_size_in_bytes, memory.temp_size_in_bytes + held
+
+
 def _donated(jaxpr: core.Jaxpr) -> list[int]:
     """The places of the inputs that it donates to a jitted function."""
     given = [

@@ -40,6 +40,7 @@ class Priority(IntEnum):
     MOSAIC = auto()
     ATTENTION = auto()
     LARGEST_BATCH = auto()
+    FUSE = auto()
     SMALL_LOOPS = auto()
     MAIN = auto()
     REST = auto()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from loopcost.codegen.cards import card_named
-from loopcost.codegen.explain import explain
+from loopcost.codegen.explain import explain_for_a_card as explain
 from loopcost.measure.records import Record, describe_error, status_of
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes

@@ -1,10 +1,12 @@
 """Derivatives with None for a zero, and finding out which values a derivative reaches."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 import jax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
 from jax.interpreters import ad
 
 from loopcost.loops._jax import avals
@@ -106,6 +108,33 @@ def reached(function: Callable[[Leaves], object], primals: Leaves) -> list[bool]
 
     jax.eval_shape(pull_back)
     return found
+
+
+_watched = core.Primitive("watched")
+"""The identity, which notes whether a cotangent comes back through it."""
+
+
+def _note_cotangent(cotangent: jax.Array, _: object, note: Callable[[], None]) -> Leaves:
+    if not isinstance(cotangent, ad.Zero):
+        note()
+    return [cotangent]
+
+
+_watched.def_abstract_eval(lambda aval, note: aval)
+ad.primitive_transposes[_watched] = _note_cotangent
+
+
+def transposed(function: Function, shapes: Leaves, cotangents: Leaves) -> Leaves:
+    """As `jax.linear_transpose`, with None for a zero, which Equinox's rules tell from zeros."""
+    reached: set[int] = set()
+
+    def watching(linear: Leaves) -> Leaves:
+        return function(
+            [_watched.bind(x, note=partial(reached.add, i)) for i, x in enumerate(linear)]
+        )
+
+    (found,) = jax.linear_transpose(watching, shapes)(cotangents)
+    return keep_only([i in reached for i in range(len(shapes))], found)
 
 
 def checkpoint(function: Callable[..., Result], **options: object) -> Callable[..., Result]:

@@ -16,6 +16,14 @@ def differentiable(array_or_aval: Any) -> bool:
     return bool(jnp.issubdtype(getattr(array_or_aval, "dtype", int), jnp.inexact))
 
 
+def shape_of(aval: jax.core.AbstractValue) -> tuple[int, ...]:
+    return getattr(aval, "shape", ())
+
+
+def dtype_of(aval: jax.core.AbstractValue) -> jnp.dtype:
+    return getattr(aval, "dtype", jax.dtypes.float0)
+
+
 def is_narrow_float(aval: Any) -> bool:
     return differentiable(aval) and aval.dtype.itemsize < 4
 
@@ -59,6 +67,10 @@ def varying_axes(aval: Any) -> frozenset[str]:
 def varying_over(axes: frozenset[str], value: jax.Array) -> jax.Array:
     lacking = axes - varying_axes(jax.typeof(value))
     return lax.pcast(value, tuple(sorted(lacking)), to="varying") if lacking else value
+
+
+def varying_like(other: jax.Array, value: jax.Array) -> jax.Array:
+    return varying_over(varying_axes(jax.typeof(other)), value)
 
 
 def is_plain(value: jax.Array) -> bool:

@@ -49,6 +49,13 @@ _is_elementwise = _kind(
     p.and_p, p.or_p, p.not_p, p.slice_p, "split", p.pad_p, p.concatenate_p, p.reshape_p,
     p.squeeze_p, p.broadcast_in_dim_p,
 )  # fmt: skip
+hides_its_work = _kind(p.custom_lin_p, "linear_map", "linear_solve")
+"""A backward rule of JAX's or of ours, or a solve by Lineax. Its work is a Python function."""
+_has_rules_of_its_own = _kind(
+    p.custom_jvp_call_p, p.custom_vjp_call_p, p.linear_solve_p, "loopcost_loop"
+)
+_indexes = _kind(p.gather_p, p.dynamic_slice_p, p.dynamic_update_slice_p)
+_is_marked_by_fuse = _kind("fusible")
 _is_custom_vjp = _kind(p.custom_vjp_call_p, "call_hi_primitive")
 _uses_the_devices_generator = _kind(p.rng_bit_generator_p, p.rng_uniform_p)
 
@@ -72,7 +79,26 @@ def may_be_a_custom_vjp(eqn: core.JaxprEqn) -> bool:
 
 
 def has_a_custom_rule(eqn: core.JaxprEqn) -> bool:
-    return is_custom_jvp(eqn) or may_be_a_custom_vjp(eqn) or eqn.primitive is p.linear_solve_p
+    has_one = is_custom_jvp(eqn) or may_be_a_custom_vjp(eqn) or eqn.primitive is p.linear_solve_p
+    return has_one or _is_marked_by_fuse(eqn)
+
+
+def is_sealed(eqn: core.JaxprEqn) -> bool:
+    """Whether rebuilding it from its insides would lose a derivative rule."""
+    return _has_rules_of_its_own(eqn) or hides_its_work(eqn)
+
+
+def may_become_a_scatter(eqn: core.JaxprEqn) -> bool:
+    """Indexing does when it is transposed or batched."""
+    return _indexes(eqn)
+
+
+def is_recomputation(eqn: core.JaxprEqn) -> bool:
+    return is_checkpoint(eqn) and eqn.params["differentiated"]
+
+
+def is_choice_of_platform(eqn: core.JaxprEqn) -> bool:
+    return "branches_platforms" in eqn.params
 
 
 def uses_rbg(eqn: core.JaxprEqn) -> bool:
@@ -106,6 +132,10 @@ def _effects(parts: Iterable[core.ClosedJaxpr | core.JaxprEqn]) -> list[str]:
     return sorted(type(effect).__name__ for part in parts for effect in part.effects)
 
 
+def _inputs(part: core.ClosedJaxpr | core.JaxprEqn) -> list[jax.core.AbstractValue]:
+    return [atom.aval for atom in part.invars] if isinstance(part, core.JaxprEqn) else part.in_avals
+
+
 def has_checks(part: core.ClosedJaxpr | core.JaxprEqn) -> bool:
     return "ErrorEffect" in _effects([part])
 
@@ -114,10 +144,10 @@ def has_collectives(body: core.ClosedJaxpr) -> bool:
     return "NamedAxisEffect" in _effects([body])
 
 
-def unrepeatable(*closed: core.ClosedJaxpr) -> str | None:
+def unrepeatable(*closed: core.ClosedJaxpr | core.JaxprEqn) -> str | None:
     """An effect that must not happen twice, in words. A jaxpr has those of all that it calls."""
     # A ref that only a backward rule writes to shows as no effect yet.
-    if any(isinstance(aval, jax.ref.AbstractRef) for part in closed for aval in part.in_avals):
+    if any(isinstance(aval, jax.ref.AbstractRef) for part in closed for aval in _inputs(part)):
         return "a ref"
     for name in _effects(closed):
         if any(word in name for word in ("Read", "Write", "Accum", "Mutable")):

@@ -32,7 +32,7 @@ class Rewrite(ABC):
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves: ...
 
     def __call__(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        rebuild = self.replace if self.wants(eqn) else self._rebuilder(eqn)
+        rebuild = self.replace if self.wants(eqn) else self.rebuilder(eqn)
         if rebuild is None or not self._reaches_any(eqn):
             return jaxprs.bind(eqn, args)
         with jaxprs.place_of(eqn):
@@ -45,19 +45,19 @@ class Rewrite(ABC):
         return any(map(self._reaches_any, jaxpr.eqns))
 
     def _reaches_any(self, eqn: core.JaxprEqn) -> bool:
-        inside = jaxprs.inner_jaxprs(eqn) if self._rebuilder(eqn) else []
+        inside = jaxprs.inner_jaxprs(eqn) if self.rebuilder(eqn) else []
         return self.wants(eqn) or any(map(self.finds_any, inside))
 
     def barriers(self, jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         """The equations that it cannot rebuild, and that hide a wanted one."""
         for eqn in jaxpr.eqns:
             inside = jaxprs.inner_jaxprs(eqn)
-            if self._rebuilder(eqn):
+            if self.rebuilder(eqn):
                 yield from (found for inner in inside for found in self.barriers(inner))
             elif kinds.holds(self.wants, *inside):
                 yield eqn
 
-    def _rebuilder(self, eqn: core.JaxprEqn) -> Rule | None:
+    def rebuilder(self, eqn: core.JaxprEqn) -> Rule | None:
         if kinds.is_scan(eqn):
             return self.rebuild_scan
         if kinds.is_while(eqn):
@@ -66,7 +66,7 @@ class Rewrite(ABC):
             return self._inline_jit
         if kinds.is_plain_call(eqn) or (self.drops_custom_jvps and kinds.is_custom_jvp(eqn)):
             return self._inline_call
-        if kinds.is_cond(eqn) and not is_left_alone(eqn):
+        if kinds.is_cond(eqn) and not kinds.is_choice_of_platform(eqn):
             return self._rebuild_cond
         if kinds.is_shard_map(eqn):
             return self._rebuild_shard_map
@@ -126,6 +126,21 @@ class Rewrite(ABC):
         function = self.function(old.jaxpr)
         return jax.checkpoint(function, policy=old.policy, prevent_cse=old.prevent_cse)(*args)
 
+    def rebuild_recomputation(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+        """A checkpoint in a backward pass. Only that kind has the barrier that stops a merge."""
+        options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+        function = jax.checkpoint(self.function(eqn.params["jaxpr"]), **options)
+
+        def as_differentiated(new: core.JaxprEqn, args: Leaves) -> Leaves:
+            changed = {"differentiated": True} if kinds.is_checkpoint(new) else {}
+            return jaxprs.bind(new.replace(params=new.params | changed), args)
+
+        return jaxprs.evaluate(jax.make_jaxpr(function)(*args), args, as_differentiated)
+
+    def rebuild_choice_of_platform(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+        branches = tuple(jaxprs.retraced(self.function(b), b) for b in eqn.params["branches"])
+        return jaxprs.bind(eqn.replace(params=eqn.params | {"branches": branches}), args)
+
     def _rebuild_shard_map(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         options = {
             name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")
@@ -138,9 +153,8 @@ class Rewrite(ABC):
 
 def is_left_alone(eqn: core.JaxprEqn) -> bool:
     """On purpose: one of our loops, a kernel, a choice of platform, or part of a backward pass."""
-    is_recomputation = kinds.is_checkpoint(eqn) and eqn.params["differentiated"]
     is_ours_or_a_kernel = loop_call.callee(eqn) is not None or eqn.primitive.name == "pallas_call"
-    return is_ours_or_a_kernel or is_recomputation or "branches_platforms" in eqn.params
+    return is_ours_or_a_kernel or kinds.is_recomputation(eqn) or kinds.is_choice_of_platform(eqn)
 
 
 def name_of(eqn: core.JaxprEqn) -> str:

@@ -172,6 +172,13 @@ def inlining_jits(eqn: core.JaxprEqn, args: Leaves) -> Leaves:
     return jaxprs.bind(eqn, args)
 
 
+def unsealed(eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+    """The value of an equation that has derivative rules, by a program that has none."""
+    if "call_jaxpr" in eqn.params:
+        return jaxprs.evaluate(eqn.params["call_jaxpr"], args)
+    return list(eqn.primitive.impl(*args, **eqn.params))
+
+
 def intercepted(loop: Callable[[], T], instead: Rule) -> T:
     """The result of one of JAX's loops, which traces the body, while `instead` runs it."""
     traced, shape = jax.make_jaxpr(lambda: loop(), return_shape=True)()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 
 from loopcost.codegen import sass
-from loopcost.codegen.explain import explain
+from loopcost.codegen.explain import explain_for_a_card
 from loopcost.codegen.explanation import Explanation
 from loopcost.measure.records import Record
 from loopcost.study.experiments import Job
@@ -31,7 +31,7 @@ def kernel(card: str, function: Callable[..., object], *args: jax.ShapeDtypeStru
     """Compile a kernel for a card, and count what one of its threads executes."""
 
     def run() -> Record:
-        found = explain(function, *args, card=card)
+        found = explain_for_a_card(function, *args, card=card)
         (code,) = found.kernels
         facts = {"registers": code.registers, "spill_bytes": code.spill_bytes}
         excerpt = "\n".join(sass.busiest_lines(code.sass))

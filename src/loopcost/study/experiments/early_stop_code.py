@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from loopcost.codegen.explain import explain
+from loopcost.codegen.explain import explain_for_a_card
 from loopcost.codegen.explanation import Explanation
 from loopcost.loops._jax import jaxprs, kinds
 from loopcost.loops._jax.rewriting import Rewrite
@@ -87,7 +87,7 @@ def mean_trips(step: Callable[..., object], args: tuple[object, ...]) -> list[fl
 def _compiled_once(card: str, loop: str, n: int, variant: Variant) -> Explanation:
     """The share of its bound that a loop takes changes only its arguments."""
     make_step, args = _stopping.workload(loop, n, share=1)
-    return explain(make_step(strategy(variant)), *args, card=card)
+    return explain_for_a_card(make_step(strategy(variant)), *args, card=card)
 
 
 def work(plan: Plan, card: str, loop: str, n: int, share: float, variants: list[Variant]) -> Jobs:

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 
 from loopcost.codegen.cards import CARDS
-from loopcost.codegen.explain import explain
+from loopcost.codegen.explain import explain_for_a_card
 from loopcost.codegen.explanation import Explanation
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
@@ -43,7 +43,7 @@ def work(plan: Plan, card: str, loop: str, n: int, variants: list[Variant]) -> J
     def run(variant: Variant) -> Record:
         step = make_step(strategy(variant))
         if card != "CPU":
-            found = explain(step, *args, card=card)
+            found = explain_for_a_card(step, *args, card=card)
             return _compiled.record(found, hlo_lines=found.hlo.count("\n"))
         # A CPU's HLO is counted in the same way, and the card only prices what is not kept here.
         hlo = jax.jit(step).lower(*args).compile().as_text() or ""

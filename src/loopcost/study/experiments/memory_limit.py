@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from loopcost.codegen.explain import explain
+from loopcost.codegen.explain import explain_for_a_card
 from loopcost.loops.scan import scan
 from loopcost.measure.program import build
 from loopcost.measure.records import Record
@@ -43,7 +43,7 @@ def work(plan: Plan, card: str, **size: Any) -> Staged:
     def held(scan: Scan) -> int:
         if card == "CPU":
             return build(loop.make_step(scan), loop.args).temp_bytes
-        return explain(loop.make_step(scan), *loop.args, card=card).temp_bytes
+        return explain_for_a_card(loop.make_step(scan), *loop.args, card=card).temp_bytes
 
     def within(limit: int) -> Record:
         limited, facts = partial(scan, memory=limit), {"limit_bytes": float(limit)}

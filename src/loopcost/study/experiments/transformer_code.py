@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loopcost.codegen.explain import explain
+from loopcost.codegen.explain import explain_for_a_card
 from loopcost.codegen.explanation import Explanation
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
@@ -131,7 +131,7 @@ def work(
         loop = loop._replace(make_step=partial(loop.make_step, layer_scan=strategies.python_loop))
 
     def run(variant: Variant, step: Callable[..., object]) -> Record:
-        found = explain(step, *loop.args, card=card)
+        found = explain_for_a_card(step, *loop.args, card=card)
         if variant.family == EQUINOX.family:
             found = _with_equinox_trips(found, shape.n, int(variant.options.get("inner", 1)))
         # Stacks are known by their shapes, which at other sizes could be those of anything.

@@ -1,0 +1,127 @@
+"""Which loops XLA compiles into one kernel on a CPU, and what keeps the others out.
+
+Its `SmallWhileLoopHoistingPass` wraps such a loop in a call that is marked `xla_cpu_small_call`.
+Any other loop is driven by the runtime, which starts each of a step's operations by itself.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from loopcost.codegen.hlo import COLLECTIVES, Computation, Module, Operation, numbers
+
+ONE_KERNEL = "xla_cpu_small_call"
+_NEEDS_THE_RUNTIME = {
+    "sort": "a sort",
+    "scatter": "a scatter",
+    "fft": "an FFT",
+    "convolution": "a convolution",
+    "infeed": "an infeed",
+    "outfeed": "an outfeed",
+    "partition-id": "a device's index",
+    "replica-id": "a device's index",
+} | dict.fromkeys(COLLECTIVES, "a collective")
+_CUSTOM_CALLS = {
+    "potrf": "a Cholesky factorisation",
+    "getrf": "an LU factorisation",
+    "trsm": "a triangular solve",
+    "geqrf": "a QR factorisation",
+    "gqr": "a QR factorisation",
+    "gesdd": "an SVD",
+    "evd": "an eigendecomposition",
+    "callback": "a call of Python",
+    "TopK": "a top_k",
+}
+_DTYPES = {"f16": "float16", "bf16": "bfloat16", "c64": "complex64", "c128": "complex64"}
+"""Those that XLA multiplies otherwise than float32."""
+
+
+class Obstacle(NamedTuple):
+    what: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"{self.what} at {self.line}" if self.line else self.what
+
+
+class Loop(NamedTuple):
+    name: str
+    depth: int
+    trips: int | None
+    one_kernel: bool
+    obstacles: tuple[Obstacle, ...]
+    """If there is none and the loop is not one kernel, its step touches too much memory."""
+
+
+def loops(module: Module) -> list[Loop]:
+    """Outermost first. Those inside one kernel are part of it, and are not listed."""
+    names: Counter[str] = Counter()
+
+    def walk(computation: str, depth: int, one_kernel: bool) -> Iterator[Loop]:
+        for op in module.computations[computation].values():
+            if op.opcode == "while":
+                names[label := module.label(op)] += 1
+                name = label if names[label] == 1 else f"{label} #{names[label]}"
+                found = () if one_kernel else tuple(dict.fromkeys(_obstacles(module, op)))
+                yield Loop(name, depth, op.known_trips, one_kernel, found)
+                if one_kernel:
+                    continue
+            for inner in op.inside:
+                is_marked = one_kernel or ONE_KERNEL in op.attributes
+                yield from walk(inner, depth + (op.opcode == "while"), is_marked)
+
+    return list(walk(module.entry, 0, False))
+
+
+def _obstacles(module: Module, outer: Operation) -> Iterator[Obstacle]:
+    for computation in (module.computations[name] for name in outer.inside):
+        for op in computation.values():
+            if what := _obstacle(module, op, computation):
+                yield Obstacle(what, module.line(op))
+            else:
+                yield from _obstacles(module, op)
+
+
+def _obstacle(module: Module, op: Operation, around: Computation) -> str | None:
+    if op.opcode == "custom-call":
+        known = (words for part, words in _CUSTOM_CALLS.items() if part in op.target)
+        return next(known, f"a call of {op.target}")
+    if "kind=kCustom" in op.attributes:  # XLA has handed it to a library, such as YNNPACK.
+        opcodes = {inner.opcode for inner in module.computations[op.called[0]].values()}
+        return "a matrix product" if "dot" in opcodes else "a large reduction or convolution"
+    if op.opcode == "dot":
+        return None if _stays_in_a_kernel(*_product(op, around)) else "a matrix product"
+    return _NEEDS_THE_RUNTIME.get(op.opcode)
+
+
+def _product(op: Operation, around: Computation) -> tuple[str, tuple[int, int, int]]:
+    """Its type, and its rows, the size that is summed, and its columns."""
+    kind, left = around[op.operands[0]].arrays[0]
+    batch, summed = (
+        math.prod(left[axis] for axis in numbers(op.find(rf"lhs_{name}_dims=\{{(.*?)\}}")))
+        for name in ("batch", "contracting")
+    )
+    rows = math.prod(left) // (batch * summed)
+    return _DTYPES.get(kind, "float32"), (rows, summed, op.elements // (batch * rows))
+
+
+@cache
+def _stays_in_a_kernel(dtype: str, sizes: tuple[int, int, int]) -> bool:
+    """Which products go to a library differs between versions of XLA, so ask this one."""
+    rows, summed, columns = sizes
+
+    def loop(left: jax.Array, right: jax.Array, trips: jax.Array) -> jax.Array:
+        out = jnp.zeros((rows, columns), dtype)
+        return lax.fori_loop(0, trips, lambda _, out: (left + out[:, :1]) @ right, out)
+
+    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    types = ((rows, summed), dtype), ((summed, columns), dtype), ((), "int32")
+    shapes = [jax.ShapeDtypeStruct(*each, sharding=cpu) for each in types]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return ONE_KERNEL in (jax.jit(loop).lower(*shapes).compile().as_text() or "")

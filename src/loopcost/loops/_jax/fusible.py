@@ -1,0 +1,140 @@
+"""An equation that `fuse` has marked, and that is written out only when it is compiled.
+
+Differentiating the written-out arithmetic would be slow, and wrong for `jnp.linalg.solve`, whose
+factorisation is under `stop_gradient`. So a marked equation keeps JAX's own rules: its derivative,
+its transpose and its batch are those of the original, with what they hold marked in turn.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import TypeVar
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+from loopcost.loops._jax import autodiff, avals, jaxprs, kinds, traced
+from loopcost.loops._jax.jaxprs import Rule
+from loopcost.loops._jax.rewriting import Rewrite
+from loopcost.loops._jax.small_algebra import algebra_of
+from loopcost.loops._jax.vmap import Axes, Vmap, define_batching
+from loopcost.loops.algebra import columns
+from loopcost.loops.algebra.gains import PLATFORMS, gains
+from loopcost.loops.leaves import Leaves, fill, keep_only, present, spread
+
+Output = TypeVar("Output")
+
+_fusible = core.Primitive("fusible")
+_fusible.multiple_results = True
+
+
+def is_small_algebra(eqn: core.JaxprEqn, platforms: tuple[str, ...] = PLATFORMS) -> bool:
+    algebra = algebra_of(eqn)
+    return algebra is not None and any(gains(algebra.operation, p) for p in platforms)
+
+
+@dataclass(frozen=True)
+class Marking(Rewrite):
+    """Marks the small algebra in loops, and whatever may hide some or turn into some."""
+
+    in_a_loop: bool = False
+
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        if kinds.is_loop(eqn) and not self.in_a_loop:
+            return any(map(Marking(in_a_loop=True).finds_any, jaxprs.inner_jaxprs(eqn)))
+        if kinds.is_sealed(eqn):
+            inside = jaxprs.inner_jaxprs(eqn)
+            may_hold_some = kinds.hides_its_work(eqn) or any(map(self.finds_any, inside))
+            return may_hold_some and not kinds.unrepeatable(eqn)
+        return self.in_a_loop and (is_small_algebra(eqn) or kinds.may_become_a_scatter(eqn))
+
+    def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+        if kinds.is_loop(eqn):
+            inside = Marking(in_a_loop=True)
+            return (inside.rebuild_scan if kinds.is_scan(eqn) else inside.rebuild_while)(eqn, args)
+        alone = jax.make_jaxpr(lambda *operands: jaxprs.bind(eqn, operands))(*args)
+        return list(_fusible.bind(*args, jaxpr=alone, marking=self))
+
+    def rebuilder(self, eqn: core.JaxprEqn) -> Rule | None:
+        if kinds.is_recomputation(eqn):
+            return self.rebuild_recomputation
+        if kinds.is_choice_of_platform(eqn):
+            return self.rebuild_choice_of_platform
+        return super().rebuilder(eqn)
+
+    def applied(self, function: Callable[[], Output]) -> Output:
+        jaxpr, shape = jax.make_jaxpr(function, return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(shape), jaxprs.evaluate(jaxpr, [], self))
+
+
+def _original(*args: jax.Array, jaxpr: core.ClosedJaxpr, marking: Marking) -> Leaves:
+    return jaxprs.evaluate(jaxpr, args)
+
+
+def _compiled(platform: str, *args: jax.Array, jaxpr: core.ClosedJaxpr, marking: Marking) -> Leaves:
+    def rule(eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+        if kinds.is_sealed(eqn):  # Nothing will differentiate it now, so its rules can go.
+            return marking.applied(lambda: traced.unsealed(eqn, args))
+        if (algebra := algebra_of(eqn)) and gains(algebra.operation, platform):
+            loop = columns.rolled if platform == "cpu" else columns.written_out
+            with jaxprs.place_of(eqn):
+                return algebra.write_out(loop, *map(jax.numpy.asarray, args))
+        return jaxprs.bind(eqn, args)
+
+    return jaxprs.evaluate(jaxpr, args, rule)
+
+
+def as_compiled(eqn: core.JaxprEqn) -> list[core.ClosedJaxpr]:
+    """What a marked equation becomes on each platform. Any other stays as it is, and has none."""
+    if eqn.primitive is not _fusible:
+        return []
+    functions = (partial(_compiled, platform, **eqn.params) for platform in PLATFORMS)
+    return [jaxprs.retraced(function, eqn.params["jaxpr"]) for function in functions]
+
+
+def _jvp(
+    primals: Leaves, tangents: Leaves, jaxpr: core.ClosedJaxpr, marking: Marking
+) -> tuple[Leaves, Leaves]:
+    function = partial(jaxprs.evaluate, jaxpr)
+    out, found = marking.applied(
+        lambda: autodiff.jvp(function, list(primals), autodiff.nonzero(tangents))
+    )
+    return out, fill(found, (ad.Zero(jax.typeof(leaf).to_tangent_aval()) for leaf in out))
+
+
+def _transpose(
+    cotangents: Leaves, *args: jax.Array, jaxpr: core.ClosedJaxpr, marking: Marking
+) -> Leaves:
+    given = autodiff.nonzero(cotangents)
+    is_linear = [ad.is_undefined_primal(arg) for arg in args]
+    shapes = [avals.shaped_like(arg.aval) for arg in compress(args, is_linear)]
+
+    def function(linear: Leaves) -> Leaves:
+        out = jaxprs.evaluate(jaxpr, fill(spread(is_linear, linear), args))
+        return keep_only(present(given), out)
+
+    return spread(is_linear, marking.applied(lambda: autodiff.transposed(function, shapes, given)))
+
+
+def _batch(
+    vmap: Vmap, args: Leaves, axes: Axes, jaxpr: core.ClosedJaxpr, marking: Marking
+) -> tuple[Leaves, Axes]:
+    out_axes: list[int | None] = []
+
+    def batched() -> Leaves:
+        out, out_axes[:] = vmap.apply(partial(jaxprs.evaluate, jaxpr), args, axes)
+        return out
+
+    return marking.applied(batched), out_axes
+
+
+_fusible.def_effectful_abstract_eval(lambda *_, jaxpr, marking: (jaxpr.out_avals, jaxpr.effects))
+_fusible.def_impl(partial(_compiled, "cpu"))
+mlir.register_lowering(_fusible, mlir.lower_fun(_original))
+for _platform in PLATFORMS:
+    mlir.register_lowering(_fusible, mlir.lower_fun(partial(_compiled, _platform)), _platform)
+ad.primitive_jvps[_fusible] = _jvp
+ad.primitive_transposes[_fusible] = _transpose
+define_batching(_fusible, _batch)

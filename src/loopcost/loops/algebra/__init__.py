@@ -1,0 +1,1 @@
+"""Small linear algebra as plain arithmetic, which XLA can fuse. It is never differentiated."""

@@ -1,0 +1,59 @@
+"""What the experiments on `fuse` have in common."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from jax import lax
+
+from loopcost.loops.fuse import fuse
+from loopcost.loops.with_scan import with_scan
+from loopcost.measure.agreement import AgreesWithFirst
+from loopcost.measure.bench import Entry
+from loopcost.measure.variant import Variant
+from loopcost.workloads import filters, operations, other_packages
+from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.filters import Problem
+
+Function = Callable[..., object]
+FUSED, FUSED_AFTER = Variant("fuse"), Variant("fuse around the gradient")
+PASSES = ("value", "gradient")
+
+
+def problem(loop: str, n: int, size: int) -> Problem:
+    if loop == "dynamax":
+        return Problem(other_packages.dynamax_loss, filters.state_space(n, size))
+    if loop == "Diffrax":
+        rates = jax.numpy.array(other_packages.ROBERTSON_RATES)
+        return Problem(other_packages.diffrax_loss, (rates,))
+    if loop in operations.OPERATIONS:
+        return operations.one_operation(loop, n, size)
+    return filters.PROBLEMS[loop](n, size)
+
+
+def _fused(function: Function) -> Function:
+    """Sizes that `fuse` leaves alone are measured too, so its warning is expected."""
+
+    def quietly(*args: object) -> object:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "loopcost.fuse changed nothing")
+            return fuse(function)(*args)
+
+    return quietly
+
+
+def written_as(variant: Variant, loss: Function, of: str) -> Function:
+    """The loss, or its value and gradient."""
+    if variant == FUSED_AFTER:
+        return _fused(jax.value_and_grad(loss))
+    if variant == FUSED:
+        loss = _fused(loss)
+    elif variant != PLAIN:
+        loss = with_scan(loss, partial(lax.scan, unroll=int(variant.options["unroll"])), None)
+    return jax.value_and_grad(loss) if of == "gradient" else loss
+
+
+def entries(found: Problem, variants: list[Variant], of: str) -> dict[Variant, Entry]:
+    check = AgreesWithFirst()
+    return {v: Entry(written_as(v, found.loss, of), found.args, check) for v in variants}

@@ -1,0 +1,37 @@
+"""One operation on a small matrix, in an otherwise trivial loop."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from loopcost.workloads.filters import Problem
+from loopcost.workloads.recurrent import random_array
+
+
+def _dominant(h: jax.Array) -> jax.Array:
+    """With every element of `h` within 1, this is well conditioned."""
+    return h + (len(h) + 1) * jnp.eye(len(h))
+
+
+OPERATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "none": lambda h: h,
+    "product": lambda h: h @ h / len(h),
+    "Cholesky": lambda h: jnp.linalg.cholesky(_dominant(h)),
+    "triangular solve": lambda h: solve_triangular(_dominant(h), h),
+    "solve": lambda h: jnp.linalg.solve(_dominant(h), h),
+    "QR": lambda h: jnp.linalg.qr(_dominant(h))[0],
+    "sort": jnp.sort,
+}
+
+
+def one_operation(operation: str, n: int, size: int) -> Problem:
+    def loss(weights: jax.Array) -> jax.Array:
+        def step(h: jax.Array, _: None) -> tuple[jax.Array, None]:
+            return jnp.tanh(weights * OPERATIONS[operation](h) + 0.1), None
+
+        return lax.scan(step, weights, length=n)[0].sum()
+
+    return Problem(loss, (jnp.tanh(random_array(0, size, size)),))

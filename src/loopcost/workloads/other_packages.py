@@ -1,0 +1,68 @@
+"""Loops of small linear algebra that other packages run. The test extra installs those."""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from loopcost.workloads.filters import PROCESS_NOISE, SENSOR_NOISE, Pair
+
+LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
+"""What a reading's log density has for each of its values, and `kalman_loss` leaves out."""
+
+
+def _require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise NotImplementedError(f"{package} is not installed")
+
+
+def dynamax_loss(model: Pair, readings: jax.Array) -> jax.Array:
+    _require("dynamax")
+    from dynamax.linear_gaussian_ssm.inference import lgssm_filter, make_lgssm_params
+
+    transition, sensor = model
+    seen, size = sensor.shape
+    start, noise = (jnp.zeros(size), jnp.eye(size)), PROCESS_NOISE * jnp.eye(size)
+    params = make_lgssm_params(*start, transition, noise, sensor, SENSOR_NOISE * jnp.eye(seen))
+    return -lgssm_filter(params, readings).marginal_loglik / len(readings)
+
+
+def statsmodels_loss(model: Pair, readings: jax.Array, settles: bool) -> jax.Array:
+    """In compiled Cython. By default it `settles`: it stops updating a covariance that has."""
+    _require("statsmodels")
+    from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
+
+    seen, size = model[1].shape
+    kalman = KalmanFilter(seen, size, **({} if settles else {"tolerance": 0}))
+    kalman.initialize_known(np.zeros(size), np.eye(size))
+    kalman["selection"], kalman["state_cov"] = np.eye(size), PROCESS_NOISE * np.eye(size)
+    kalman["obs_cov"] = SENSOR_NOISE * np.eye(seen)
+
+    def loss(model: Pair, readings: jax.Array) -> np.float32:
+        if kalman.endog is None:  # Once, as in a fit, where only the model changes.
+            kalman.bind(np.array(readings, float))
+        kalman["transition"], kalman["design"] = (np.array(matrix, float) for matrix in model)
+        return np.float32(-kalman.loglike() / len(readings) - seen * LOG_ROOT_TWO_PI)
+
+    return jax.pure_callback(loss, jax.ShapeDtypeStruct((), "float32"), model, readings)
+
+
+ROBERTSON_RATES = 0.04, 3e7, 1e4
+
+
+def diffrax_loss(rates: jax.Array) -> jax.Array:
+    """Robertson's stiff reactions, by an implicit solver that chooses its own steps."""
+    _require("diffrax")
+    import diffrax
+
+    def change(time: object, y: jax.Array, rates: jax.Array) -> jax.Array:
+        slow, fast, back = rates * jnp.stack([y[0], y[1] ** 2, y[1] * y[2]])
+        return jnp.stack([back - slow, slow - fast - back, fast])
+
+    term, solver, start = diffrax.ODETerm(change), diffrax.Kvaerno5(), jnp.array([1.0, 0, 0])
+    steps = diffrax.PIDController(rtol=1e-4, atol=1e-7)
+    solution = diffrax.diffeqsolve(
+        term, solver, 0, 100, 1e-3, start, rates, stepsize_controller=steps
+    )
+    return jnp.asarray(solution.ys)[0, 2]
