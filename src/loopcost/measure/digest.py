@@ -42,7 +42,9 @@ class _Describer:
             if id(value) not in self.seen:
                 self.seen[id(value)] = value, _short(self._program(value).encode())
             return self.seen[id(value)][1]
-        if isinstance(value, jax.Ref) and not isinstance(value, jax.core.Tracer):
+        if isinstance(
+            value, jax.Ref | jax.core.Tracer
+        ):  # Lineax keeps tracers that it never reads.
             return str(jax.typeof(value))
         if isinstance(value, jax.Array | np.ndarray):
             (array,) = to_host(value)

@@ -12,13 +12,14 @@ LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
 """What a reading's log density has for each of its values, and `kalman_loss` leaves out."""
 
 
-def _require(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
+def require(package: str) -> None:
+    """Import it now, so that no build's time includes that."""
+    if importlib.util.find_spec(package.partition(".")[0]) is None:
         raise NotImplementedError(f"{package} is not installed")
+    importlib.import_module(package)
 
 
 def dynamax_loss(model: Pair, readings: jax.Array) -> jax.Array:
-    _require("dynamax")
     from dynamax.linear_gaussian_ssm.inference import lgssm_filter, make_lgssm_params
 
     transition, sensor = model
@@ -30,7 +31,7 @@ def dynamax_loss(model: Pair, readings: jax.Array) -> jax.Array:
 
 def statsmodels_loss(model: Pair, readings: jax.Array, settles: bool) -> jax.Array:
     """In compiled Cython. By default it `settles`: it stops updating a covariance that has."""
-    _require("statsmodels")
+    require("statsmodels")
     from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
     seen, size = model[1].shape
@@ -53,7 +54,6 @@ ROBERTSON_RATES = 0.04, 3e7, 1e4
 
 def diffrax_loss(rates: jax.Array) -> jax.Array:
     """Robertson's stiff reactions, by an implicit solver that chooses its own steps."""
-    _require("diffrax")
     import diffrax
 
     def change(time: object, y: jax.Array, rates: jax.Array) -> jax.Array:

@@ -23,8 +23,10 @@ PASSES = ("value", "gradient")
 
 def problem(loop: str, n: int, size: int) -> Problem:
     if loop == "dynamax":
+        other_packages.require("dynamax.linear_gaussian_ssm")
         return Problem(other_packages.dynamax_loss, filters.state_space(n, size))
     if loop == "Diffrax":
+        other_packages.require("diffrax")
         rates = jax.numpy.array(other_packages.ROBERTSON_RATES)
         return Problem(other_packages.diffrax_loss, (rates,))
     if loop in operations.OPERATIONS:

@@ -1,11 +1,12 @@
 """Loops of small linear algebra, compiled: one kernel or not on a CPU, and launches on an H100."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 
+from loopcost.codegen.cpu import ONE_KERNEL
 from loopcost.codegen.cpu_explanation import explain_for_a_cpu
 from loopcost.codegen.explain import explain_for_a_card
+from loopcost.codegen.hlo import Module
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Job, Jobs, _compiled, _fusing
@@ -14,10 +15,7 @@ from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
 from loopcost.workloads.catalogue import PLAIN
 from loopcost.workloads.filters import PROBLEMS
 
-_OF_INTEREST = re.compile(
-    r"%([\w.]+) = .*? (while|call|custom-call)\(.*?"
-    r'(custom_call_target=\S+"|body=%[\w.]+|xla_cpu_small_call="true")'
-)
+_WORK = ("fusion", "custom-call", "dot", "copy")
 
 
 def points(plan: Plan) -> Iterator[Point]:
@@ -29,8 +27,20 @@ def points(plan: Plan) -> Iterator[Point]:
 
 
 def _excerpt(hlo: str) -> str:
-    """Its loops and calls, without their types and operands."""
-    return "\n".join("%{} = {}(...), {}".format(*found) for found in _OF_INTEREST.findall(hlo))
+    """The loop and its calls of libraries, without their types and operands."""
+    module, lines = Module(hlo), []
+    for op in module.computations[module.entry].values():
+        if ONE_KERNEL in op.attributes:
+            lines.append(f'%{op.name} = call(...), {ONE_KERNEL}="true"')
+        elif op.opcode == "while":
+            lines.append(f"%{op.name} = while(...)")
+            body = module.computations[op.calls("body")[0]].values()
+            lines += [
+                f"  %{o.name} = {o.opcode}(...) {o.target}".rstrip()
+                for o in body
+                if o.opcode in _WORK
+            ]
+    return "\n".join(lines)
 
 
 def work(plan: Plan, card: str, loop: str, n: int, size: int, of: str) -> Jobs:
