@@ -1,8 +1,8 @@
 """`loopcost.explain`, on programs whose counts are known."""
 
+import contextlib
 import json
 import os
-import re
 from functools import partial
 
 import jax
@@ -14,7 +14,7 @@ from support import ROOT, python, write_run
 
 import loopcost
 from loopcost import explain
-from loopcost.codegen import compiler, constants, graphs
+from loopcost.codegen import compiler, constants, graphs, meshes, thunks
 from loopcost.codegen.cards import CARDS
 from loopcost.codegen.explanation import Explanation
 from loopcost.codegen.hlo import Module
@@ -207,7 +207,12 @@ def test_diffrax_is_told_its_remedy():
 @compiles
 @pytest.mark.parametrize(
     ("loop", "kernels", "graphs_a_step", "waits_a_step"),
-    [("scan", 2, 0, 0), ("scan", 8, 1, 0), ("while_loop", 8, 1, 1), ("cond", 8, 1, 1)],
+    [
+        ("scan", 2, 0, 0),
+        ("scan", 8, 1, 0),
+        ("while_loop", 8, 1, 1),
+        ("cond", 8, *((1, 0) if graphs.COUNTS_BRANCHES else (0, 1))),
+    ],
 )
 def test_launches_graphs_and_waits_are_counted_apart(loop, kernels, graphs_a_step, waits_a_step):
     step = partial(ceilings.LOOPS[loop], kernels, 1000)
@@ -242,32 +247,49 @@ def long_body_that_slices(x, rows):
 GRU = recurrent.gru(20, 32, 4, 8)
 
 
+def scan_of_conds(branch, other=lambda x: x):
+    return lambda x, flags: lax.scan(
+        lambda x, flag: (lax.cond(flag, branch, other, x), None), x, flags
+    )[0]
+
+
+def kernels(count):
+    return partial(ceilings.tiny_kernels, count)
+
+
+def with_an_inner_loop(x):
+    return kernels(6)(lax.fori_loop(0, 9, lambda _, x: kernels(6)(x), x))
+
+
+ROW, FLAGS = shaped(256), shaped(50, dtype=bool)
+PROGRAMS = {
+    "a cond in a long body": (long_body_with_a_cond, (ROW, FLAGS)),
+    "slices": (long_body_that_slices, (ROW, shaped(50, 256))),
+    "a GRU": (GRU.make_step(lax.scan), GRU.args),
+    "binomial": (GRU.make_step(partial(loopcost.scan, checkpoint="binomial")), GRU.args),
+    "a cond of eight": (scan_of_conds(kernels(8)), (ROW, FLAGS)),
+    "a cond of one": (partial(ceilings.LOOPS["cond"], 1, 50), (ROW, shaped(dtype="int32"))),
+    "a cond of two": (partial(ceilings.LOOPS["cond"], 2, 50), (ROW, shaped(dtype="int32"))),
+    "a loop in a branch": (scan_of_conds(with_an_inner_loop, kernels(7)), (ROW, FLAGS)),
+}
+
+
 @compiles
-@pytest.mark.parametrize(
-    ("function", "args"),
-    [
-        (long_body_with_a_cond, (shaped(256), shaped(50, dtype=bool))),
-        (long_body_that_slices, (shaped(256), shaped(50, 256))),
-        (GRU.make_step(lax.scan), GRU.args),
-        (GRU.make_step(partial(loopcost.scan, checkpoint="binomial")), GRU.args),
-    ],
-)
-def test_the_graphs_are_those_in_xlas_own_dump(function, args, tmp_path):
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_graphs_are_those_in_xlas_own_dump(name):
+    function, args = PROGRAMS[name]
     with compiler.tracing_for(CARDS["H100"]) as card:
-        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card), args)
-        built = jax.jit(function).lower(*shapes).compile({"xla_dump_to": str(tmp_path)})
-    module = Module(built.as_text())
+        lowered = jax.jit(function).lower(*meshes.typed_on(card.mesh, args))
+        dumped, module = thunks.sequence(lowered), Module(lowered.compile().as_text())
 
-    def ours(name):
-        runs = graphs.runs(module, name)
-        outside = (op for is_graph, run in runs if not is_graph for op in run)
-        inner = (
-            c for op in outside for c in [*op.branches, *op.calls("body"), *op.calls("condition")]
-        )
-        return sum(is_graph for is_graph, _ in runs) + sum(map(ours, inner))
+    def ours(name, is_passed_over=False):
+        runs = graphs.runs(module, name, is_passed_over)
+        outside = [op for is_graph, run in runs if not is_graph for op in run]
+        controls = [op for op in outside if op.opcode in ("while", "conditional")]
+        inner = (ours(c, graphs.passes_over(module, op)) for op in controls for c in op.inside)
+        return sum(is_graph for is_graph, _ in runs) + sum(inner)
 
-    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes*")
-    assert ours(module.entry) == len(re.findall(r"kCommandBuffer", dump.read_text())) > 0
+    assert "kWhile" in dumped and ours(module.entry) == dumped.count("kCommandBuffer")
 
 
 @compiles
@@ -352,15 +374,40 @@ def test_a_causal_loop_is_counted_for_its_last_program_and_totals_compare_across
 
 @compiles
 @pytest.mark.parametrize("how", ["constraint", "shard_map"])
-def test_a_mesh_is_refused_in_a_sentence(how):
-    mesh = jax.make_mesh(
-        (2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
-    )
+def test_a_mesh_that_only_the_function_names(how):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
     step = jax.shard_map(jnp.sin, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     if how == "constraint":
         step = partial(lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, jax.P("d")))
-    with pytest.raises(NotImplementedError, match="names a mesh"):
-        explain(step, shaped(64))
+    found = explain(step, VECTOR)
+    assert (found.devices, found.total_bytes - found.temp_bytes) == (2, (4 + 2) * 2**20)
+
+
+@compiles
+@pytest.mark.parametrize("how", ["Auto", "Explicit", "set_mesh", "AbstractMesh"])
+def test_sharded_arguments_count_as_one_devices_share(how):
+    kind = getattr(jax.sharding.AxisType, how, jax.sharding.AxisType.Auto)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+    rows = jax.NamedSharding(mesh.abstract_mesh if how == "AbstractMesh" else mesh, jax.P("a", "b"))
+    x = jax.ShapeDtypeStruct((2**17, 2**17), "float32", sharding=rows)
+
+    def step(x):
+        return lax.scan(lambda x, _: (x / x.sum(), None), x, length=5)[0]
+
+    with jax.set_mesh(mesh) if how == "set_mesh" else contextlib.nullcontext():
+        found = explain(step, x)
+    assert found.total_bytes - found.temp_bytes == 32 * 2**30 and found.fits
+    assert found.uncounted == ["all-reduce"] and "each of 4 H100s" in repr(found)
+    assert list(found.loops.trips) == [5]
+
+
+@compiles
+def test_cudnns_attention_is_refused_with_a_remedy():
+    def attend(q):
+        return jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
+
+    with pytest.raises(NotImplementedError, match='implementation="xla"'):
+        explain(attend, shaped(2, 256, 4, 64, dtype="bfloat16"))
 
 
 @compiles

@@ -1,7 +1,7 @@
 """`loopcost.tune` keeps its promises. Which candidate is fastest is left to the benchmark."""
 
-import re
 import time
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -9,126 +9,270 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import needs_nnx
+from support import assert_close, needs_nnx, temp_bytes
 
 import loopcost
 from loopcost.loops.options import parse_bytes
 from loopcost.measure import program as programs
 from loopcost.measure.statistics import Ratio
-from loopcost.tuning import candidates, search
-from loopcost.tuning.advice import Advice, Candidate
-from loopcost.tuning.candidates import BINOMIAL, PLAIN, STEP, STOCK
-from loopcost.tuning.setting import Setting
-from loopcost.tuning.step import Call, Step
-from loopcost.workloads import small
+from loopcost.tuning import proposals, search
+from loopcost.tuning.advice import Advice
+from loopcost.tuning.candidate import Candidate
+from loopcost.tuning.problem import Plan, Problem
+from loopcost.tuning.setting import DEFAULT, PLAIN, STOCK, Setting
+from loopcost.tuning.verifiers import OnThisDevice
+from loopcost.workloads import whole_steps
 
 LONG_ENOUGH = 600
+predict = partial(loopcost.tune, budget=0, progress=False)
 
 
 @pytest.fixture
-def basics_only(monkeypatch):
-    """A search that ends by itself, so that no test depends on the machine's speed."""
-    monkeypatch.setattr(candidates, "ladders", lambda call: [])
+def brief(monkeypatch):
+    """A search that ends by itself, and in which every candidate takes the same time."""
+    monkeypatch.setattr(proposals, "UNROLLS", (2,))
     monkeypatch.setattr("loopcost.tuning.finals.MAX_ROUNDS", 5)
+    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
+    return partial(loopcost.tune, budget=LONG_ENOUGH, progress=False)
 
 
-def make_step(scan):
-    def loss(w, xs):
-        return scan(lambda h, x: (jnp.tanh(w * h + x), None), jnp.zeros(256), xs)[0].sum()
-
-    return jax.value_and_grad(loss)
+def loss(w, xs, scan=lax.scan):
+    return scan(lambda h, x: (jnp.tanh(w * h + x), None), jnp.zeros(256), xs)[0].sum()
 
 
+LINE = f"loss (test_tune.py:{loss.__code__.co_firstlineno + 1})"
 ARGS = (np.full(256, 0.5, "float32"), np.ones((400, 1), "float32"))
 
 
-def test_advice_within_a_limit(basics_only, monkeypatch, capsys):
+def test_advice_within_a_limit(brief, monkeypatch, capsys):
     ran, call = [], programs.Program.call
     monkeypatch.setattr(programs.Program, "call", lambda p: ran.append(p.temp_bytes) or call(p))
     config = dict(jax.config.values)
 
-    advice = loopcost.tune(make_step, *ARGS, memory="200 KiB", budget=LONG_ENOUGH)
+    advice = brief(loss, *ARGS, memory="200 KiB", progress=True)
 
     assert 0 < max(ran) <= 200 * 1024
+    assert advice.best.temp_bytes == temp_bytes(jax.value_and_grad(advice.best.loss), *ARGS)
     assert advice.table.set_index("setting").status["lax.scan"] == "over the limit"
     assert advice.diagnosis.startswith("Saved residuals limit it")
     assert jax.config.values == config
     assert "lax.scan: over the limit" in capsys.readouterr().err
-    assert advice.best.code in repr(advice)
+    (loop,) = advice.best.loops
+    assert (loop.line, loop.length) == (LINE, 400)
+    assert loop.code in repr(advice) and LINE in repr(advice)
     assert "<table" in advice._repr_html_() and "<img" in advice._repr_html_()
-
-    def pasted(f, init, xs):
-        return eval(advice.best.code)
-
-    expected = make_step(lax.scan)(*ARGS)[1]
-    for scan in (advice.best.scan, pasted):
-        np.testing.assert_allclose(make_step(scan)(*ARGS)[1], expected, rtol=1e-5)
+    pasted = partial(loss, scan=lambda f, init, xs: eval(loop.code))
+    assert temp_bytes(jax.value_and_grad(pasted), *ARGS) == advice.best.temp_bytes
+    for tuned in (advice.best.loss, pasted):
+        assert_close(jax.grad(tuned)(*ARGS), jax.grad(loss)(*ARGS))
 
 
-def test_nothing_fits(basics_only):
-    advice = loopcost.tune(make_step, *ARGS, memory=100, budget=LONG_ENOUGH, progress=False)
-    assert advice.best is None
-    assert f"({advice.table.temp_bytes.min():,.0f} bytes)" in advice.verdict
-    assert "Nothing fits" in repr(advice) and "Nothing fits" in advice._repr_html_()
+def test_stock_jax_wins_a_tie(brief):
+    advice = brief(
+        loss, *ARGS, memory=temp_bytes(jax.value_and_grad(partial(loss, scan=STOCK)), *ARGS)
+    )
+    assert advice.best.loops[0].code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
+    assert any(c.status == "ok" and not c.setting.stock for c in advice.candidates)
 
 
-def test_where_checkpoints_raise_memory_the_advice_still_fits(basics_only, monkeypatch):
-    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
-    loop = small.row_updates(300)
-    limit = 1.5 * programs.build(loop.make_step(lax.scan), loop.args).temp_bytes
-    advice = loopcost.tune(loop.make_step, *loop.args, memory=limit, budget=LONG_ENOUGH)
-    assert advice.best.setting == PLAIN
-    assert advice.table.temp_bytes.max() > limit
+STEPS = {
+    "vmap": lambda f: lambda w, xs: jax.vmap(jax.grad(f), (0, None))(jnp.stack([w] * 5), xs),
+    "second derivative": lambda f: lambda w, xs: jax.jvp(partial(jax.grad(f), xs=xs), (w,), (w,)),
+}
 
 
-def test_a_wrong_candidate_is_never_advised_and_a_tie_goes_to_the_simplest(
-    basics_only, monkeypatch
-):
-    def make_step(scan):
-        error = scan == STEP
-        return lambda x: scan(lambda h, _: (h / 2, None), x, length=20)[0] + error
+@pytest.mark.filterwarnings("ignore:memory= limits a first derivative")
+@pytest.mark.parametrize("name", STEPS)
+def test_the_limit_is_for_the_whole_step_and_nothing_is_run(name, monkeypatch):
+    monkeypatch.delattr(programs.Program, "call")
+    step, shapes = STEPS[name], jax.eval_shape(lambda: ARGS)
+    limit = temp_bytes(step(loss), *ARGS) // 25
+    advice = loopcost.tune(loss, *shapes, step=step, memory=limit, progress=False)
+    assert advice.best.temp_bytes == temp_bytes(step(advice.best.loss), *ARGS) <= limit
+    assert len(advice.candidates) <= 5 and "predicted" in advice.verdict
+
+
+@needs_nnx
+def test_the_limit_is_for_one_device_of_a_mesh():
+    model = whole_steps.sharded_language_model(layers=6, width=16)
+    by_hand = loopcost.with_scan(model.loss, STOCK)
+    limit = temp_bytes(model.step(by_hand), *model.args)
+    advice = predict(model.loss, *model.args, step=model.step, memory=limit)
+    assert advice.best.temp_bytes == temp_bytes(model.step(advice.best.loss), *model.args) <= limit
+
+
+def stack_of_layers(weights, h):
+    def layer(h, w):
+        return h + jax.nn.gelu(jax.nn.gelu(h @ w) ** 2) @ w.T, None
+
+    def step(h, _):
+        return lax.scan(layer, h, weights)[0], None
+
+    return lax.scan(step, h, length=3)[0].sum()
+
+
+def test_each_loop_gets_a_setting_of_its_own():
+    args = jnp.full((7, 16, 64), 0.01), jnp.ones((512, 16))
+    limit = temp_bytes(jax.grad(stack_of_layers), *args) // 3
+    advice = predict(stack_of_layers, *args, memory=limit)
+    outer, inner = advice.best.loops
+    assert (outer.length, outer.code) == (3, "for i in range(3): carry, y = f(carry, None)")
+    assert (inner.length, inner.setting.family) == (7, "jax.checkpoint")
+    assert_close(
+        jax.jit(jax.grad(advice.best.loss))(*args), jax.jit(jax.grad(stack_of_layers))(*args)
+    )
+
+
+def test_a_python_loop_keeps_the_order_of_a_reversed_scan():
+    def sums(xs):
+        return lax.scan(lambda total, x: (2 * total + x, total), 0.0, xs, reverse=True)
+
+    asked, xs = Problem(sums, lambda f: f, (jnp.ones(3),)), jnp.arange(3.0)
+    assert_close(asked.loss(Plan((Setting("Python loop"),)))(xs), sums(xs))
+
+
+def test_the_tuned_loss_refuses_other_loops():
+    tuned = predict(loss, *ARGS).best.loss
+    assert np.isfinite(tuned(2 * ARGS[0], ARGS[1]))
+    with pytest.raises(ValueError, match=r"tuned for other loops.*400 steps.*399 steps"):
+        tuned(ARGS[0], ARGS[1][1:])
+
+
+def test_it_reaches_our_scan_inside_a_jit_that_has_been_called():
+    ours = jax.jit(partial(loss, scan=partial(loopcost.scan, checkpoint="binomial")))
+    expected = jax.grad(ours)(*ARGS)
+    advice = predict(ours, *ARGS)
+    assert [(loop.line, loop.setting.stock) for loop in advice.best.loops] == [(LINE, True)]
+    assert_close(jax.grad(advice.best.loss)(*ARGS), expected)
+    assert temp_bytes(jax.grad(ours), *ARGS) < advice.best.temp_bytes / 4
+
+
+def test_a_limit_to_paste_inside_a_vmap_is_for_one_element():
+    def batched(w, xs):
+        return jax.vmap(loss, (0, None))(jnp.stack([w] * 8), xs).sum()
+
+    (loop,) = predict(batched, *ARGS, memory="200 kB").best.loops
+    assert loop.code.endswith(f"memory={loop.setting.memory} // batch_size)")
+
+
+def test_a_counted_while_loop_stays_jaxs_unless_it_is_reversed():
+    def power(w, n):
+        return lax.fori_loop(0, n, lambda _, x: w * x, 1.0)
+
+    args = 2.0, jnp.int32(5)
+    assert predict(power, *args, step=jax.jacfwd).best.loops[0].setting.stock
+    reversed_ = predict(power, *args).best
+    assert reversed_.loops[0].code == "loopcost.while_loop(cond, body, init)"
+    assert jax.jit(jax.grad(reversed_.loss))(*args) == 80
+
+
+def test_a_while_loop_is_tuned_for_unroll_and_memory(brief):
+    def stopping(w):
+        def body(c):
+            return c[0] + 1, jnp.tanh(w * c[1] + 0.1)
+
+        start = 0, jnp.ones(2048)
+        return loopcost.while_loop(lambda c: c[0] < 50, body, start, max_steps=900)[1].sum()
+
+    advice = brief(stopping, 0.5, memory="300 kB")
+    (loop,) = advice.best.loops
+    assert loop.code.startswith("loopcost.while_loop(cond, body, init, max_steps=900, memory=")
+    assert loop.line.startswith("stopping (test_tune.py")
+    assert advice.best.temp_bytes <= 300_000 < advice.candidates[0].temp_bytes
+    assert any(c.status == "ok" and "unroll=2" in c.setting.name for c in advice.candidates)
+
+
+def test_fuse_is_advised_only_where_timing_shows_a_gain(brief, monkeypatch):
+    def sorting(w):
+        return lax.scan(lambda h, _: (jnp.sort(jnp.sin(h + w)), None), w, length=12)[0][0]
 
     def sample(program, calls):
-        """Every candidate is 1% faster than the first."""
-        return 1.0 if program is first.setdefault("program", program) else 0.99
+        return 1.0 if " sort(" in program.executable.as_text() else 0.2
 
-    first = {}
+    w = jnp.arange(4.0)
+    assert not predict(sorting, w).best.setting.is_fused
+    assert not brief(sorting, w).best.setting.is_fused
     monkeypatch.setattr(programs.Program, "sample", sample)
-    advice = loopcost.tune(make_step, 1.0, budget=LONG_ENOUGH, progress=False)
-    assert advice.table.set_index("setting").status["loopcost step"] == "wrong"
+    assert brief(sorting, w).best.code.endswith("loss = loopcost.fuse(loss)")
+
+
+def test_a_wrong_candidate_is_never_advised(brief, monkeypatch):
+    def miscounting(self, f, *args, scan=Setting._scan, **options):
+        final, ys = scan(self, f, *args, **options)
+        return jax.tree.map(lambda leaf: leaf + (self == STOCK), final), ys
+
+    monkeypatch.setattr(Setting, "_scan", miscounting)
+    advice = brief(loss, *ARGS)
+    assert advice.table.set_index("setting").status["jax.checkpoint"] == "wrong"
     assert advice.verdict.startswith("Keep plain lax.scan")
 
 
-def test_several_scans_static_arguments_and_a_spent_budget():
-    def make_step(scan):
-        def step(x, n, activation):
-            x, _ = scan(lambda h, _: (activation(h), None), x, None, length=n)
-            return scan(lambda h, y: (h + y, h), 0.0, x, reverse=True)
+def test_nothing_fits():
+    advice = predict(loss, *ARGS, memory=100)
+    assert advice.best is None and "outside every loop" not in advice.verdict
+    assert f"({advice.table.temp_bytes.min():,.0f} bytes)" in advice.verdict
+    assert "Nothing fits" in repr(advice) and "Nothing fits" in advice._repr_html_()
+    assert predict(loss, *ARGS, memory=advice.table.temp_bytes.min()).best
+
+
+def test_it_says_when_the_memory_lies_outside_every_loop():
+    def with_a_large_head(w, xs):
+        logits = jnp.outer(w, jnp.arange(8192.0)) * loss(w, xs[:20])
+        return jnp.sum(jnp.sort(logits) * logits)
+
+    assert "outside every loop" in predict(with_a_large_head, *ARGS, memory="1 MB").verdict
+
+
+@needs_nnx
+def test_a_model_that_the_step_updates_in_place():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def of_a_cell(cell):
+        return lax.scan(lambda h, _: (jnp.tanh(cell(h)), None), jnp.ones(64), length=99)[0].sum()
+
+    def descend(loss):
+        def step(cell):
+            cell.kernel[...] -= nnx.grad(loss)(cell)["kernel"][...]
 
         return step
 
-    x = jnp.arange(5.0)
-    advice = loopcost.tune(make_step, x, 9, jnp.sin, budget=1e-3, progress=False)
-    assert (len(advice.table), advice.length) == (1, 9)
-    assert advice.best.code == "jax.lax.scan(f, init, xs, length=length)"
-    assert x.tolist() == [0, 1, 2, 3, 4]
+    cell = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    before = cell.kernel[...]
+    advice = loopcost.tune(of_a_cell, cell, step=descend, budget=1e-3, progress=False)
+    assert advice.candidates[0].temp_bytes > 99 * 64 * 4 and (cell.kernel[...] == before).all()
+
+
+def test_static_arguments_and_a_shared_infinity_are_no_trouble(brief):
+    def dropping(dropout, key, n):
+        h, _ = lax.scan(lambda h, _: (dropout(h, key=key), None), jnp.ones(8), length=n)
+        return h, jnp.log(0 * h)
+
+    advice = brief(dropping, eqx.nn.Dropout(0.1), jax.random.key(0), 3, step=lambda f: f)
+    assert set(advice.table.status) == {"ok"}
+
+
+def test_a_spent_budget_still_finds_what_fits_and_says_what_would_finish():
+    advice = loopcost.tune(loss, *ARGS, memory="200 KiB", budget=1e-3, progress=False)
+    assert advice.best.temp_bytes <= 200 * 1024 and "budget ended" in advice.verdict
+    assert advice.needs_s > advice.elapsed_s and "Not tried: " in advice.coverage
 
 
 @pytest.mark.parametrize(
-    ("make_step", "options", "cause"),
+    ("function", "options", "cause"),
     [
-        (lambda scan: jnp.add, {}, "never calls the scan"),
-        (lambda scan: lambda w, xs: w @ xs, {}, "fails to trace.*TypeError"),
-        (make_step, {"memory": "lots"}, "memory must be"),
-        (make_step, {"memory": -1}, "memory must be"),
-        (make_step, {"memory": 0.8}, "less than a byte"),
-        (make_step, {"card": "V9"}, "choose from T4"),
-        (make_step, {"budget": 0}, "budget must be"),
+        (lambda w, xs: w.sum(), {}, "no loop that tune can reach"),
+        (lambda scan: jax.grad(loss), {}, r"TypeError.*loopcost.tune\(loss, params"),
+        (lambda w, xs: lax.while_loop(lambda x: x < 9, jnp.exp, w[0]), {}, "loopcost.while_loop"),
+        (loss, {"memory": "lots"}, "memory must be"),
+        (loss, {"memory": -1}, "memory must be"),
+        (loss, {"memory": 0.8}, "less than a byte"),
+        (loss, {"card": "V9"}, "choose from T4"),
+        (loss, {"budget": -1}, "budget must be"),
     ],
 )
-def test_bad_input_names_the_cause(make_step, options, cause):
+def test_bad_input_names_the_cause(function, options, cause):
     with pytest.raises(ValueError, match=cause):
-        loopcost.tune(make_step, ARGS[0], ARGS[1], **options)
+        loopcost.tune(function, *ARGS, **options)
 
 
 @pytest.mark.parametrize(
@@ -146,169 +290,80 @@ def test_sizes_as_people_type_them(text, size):
 
 
 @pytest.mark.parametrize(
-    ("setting", "temp_bytes", "speedup", "limit"),
+    ("setting", "held", "speedup", "limit"),
     [
         (Setting("lax.scan", unroll=4), 1000, 2.0, "Overhead per step"),
-        (STEP, 100, 2.0, "Saved residuals"),
-        (STEP, 990, 2.0, "The body"),
+        (STOCK, 100, 2.0, "Saved residuals"),
+        (STOCK, 990, 2.0, "The body"),
         (Setting("lax.scan", unroll=4), 1000, 1.05, "The body"),
-        (STEP, 1000, 1.05, "These timings do not show"),
+        (STOCK, 1000, 1.05, "These timings do not show"),
     ],
 )
-def test_the_diagnosis_follows_the_measurements(setting, temp_bytes, speedup, limit):
-    plain = Candidate(PLAIN, "", temp_bytes=1000, seconds=1.0)
-    best = Candidate(setting, "", temp_bytes=temp_bytes, speedup=Ratio(*[speedup] * 3))
-    assert Advice(best, [plain, best], None, 100, 1.0).diagnosis.startswith(limit)
+def test_the_diagnosis_follows_the_measurements(setting, held, speedup, limit):
+    plain = Candidate(None, Plan((PLAIN,)), temp_bytes=1000, seconds=1.0)
+    best = Candidate(None, Plan((setting,)), temp_bytes=held, speedup=Ratio(*[speedup] * 3))
+    assert Advice(best, [plain, best], None, 1.0).diagnosis.startswith(limit)
 
 
-def test_stock_jax_wins_a_tie(basics_only, monkeypatch):
-    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
-    limit = programs.build(make_step(STOCK), ARGS).temp_bytes
-    advice = loopcost.tune(make_step, *ARGS, memory=limit, budget=LONG_ENOUGH, progress=False)
-    assert advice.best.code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
-    assert any(candidate.setting.memory for candidate in advice.candidates)
-
-
-@needs_nnx
-def test_a_model_updated_in_place_keeps_its_gradient():
-    nnx = pytest.importorskip("flax.nnx")
-    cell = nnx.Linear(256, 256, rngs=nnx.Rngs(0))
-
-    def make_step(scan):
-        def step(cell):
-            def loss(cell):
-                return scan(lambda h, _: (jnp.tanh(cell(h)), None), jnp.ones(256), length=999)[
-                    0
-                ].sum()
-
-            value, gradients = nnx.value_and_grad(loss)(cell)
-            cell.kernel[...] -= gradients["kernel"][...]
-            return value
-
-        return step
-
-    advice = loopcost.tune(make_step, cell, budget=1e-3, progress=False)
-    assert advice.best.temp_bytes > 999 * 256 * 4
-
-
-def test_a_modules_floats_are_static_and_a_shared_infinity_is_no_wrong_answer(basics_only):
-    def make_step(scan):
-        def step(dropout, key):
-            h, _ = scan(lambda h, _: (dropout(h, key=key), None), jnp.ones(8), length=3)
-            return h, jnp.log(0 * h)
-
-        return step
-
-    args = eqx.nn.Dropout(0.1), jax.random.key(0)
-    advice = loopcost.tune(make_step, *args, budget=LONG_ENOUGH, progress=False)
-    assert set(advice.table.status) == {"ok"}
-
-
-def test_a_spent_budget_says_so():
-    advice = loopcost.tune(make_step, *ARGS, memory="200 KiB", budget=1e-3, progress=False)
-    assert "budget ended" in advice.verdict and "Nothing fits" not in advice.verdict
-
-
-def test_slots_are_sized_by_the_scan_that_holds_the_memory():
-    calls = [Call(5000, 4, ""), Call(100, 400_000, "")]
-    assert candidates.smaller(BINOMIAL, calls, 9 * 400_000).slots == 4
+def wide(w, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(w * h + x), None), w, xs)[0].sum()
 
 
 @pytest.mark.codegen
-def test_advice_for_a_card_that_the_plain_gradient_does_not_fit():
-    w, xs = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(1 << 26,), (400, 1)])
-
-    def make_step(scan):
-        return jax.grad(
-            lambda w, xs: scan(lambda h, x: (jnp.tanh(w * h + x), None), w, xs)[0].sum()
-        )
-
-    assert not loopcost.explain(make_step(lax.scan), w, xs).fits
-    advice = loopcost.tune(make_step, w, xs, card="H100", budget=LONG_ENOUGH, progress=False)
-    assert loopcost.explain(make_step(advice.best.scan), w, xs).fits
+def test_advice_for_a_card_leaves_room_as_jaxs_allocator_does():
+    args = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(22 << 20,), (400, 1)]]
+    advice = predict(wide, *args, card="H100")
+    plain, best = (loopcost.explain(jax.value_and_grad(f), *args) for f in (wide, advice.best.loss))
+    assert 79 << 30 > plain.total_bytes > 0.75 * (79 << 30) > best.total_bytes
+    assert best.temp_bytes == advice.best.temp_bytes
     assert "predicted time" in repr(advice) and "Compiled for the H100" in advice.verdict
 
 
 @pytest.mark.codegen
-def test_advice_for_a_card_says_what_it_left_out_and_when_no_scan_can_help():
-    def make_step(scan):
-        return lambda xs: scan(lambda h, x: (jnp.fft.fft(h + x).real, None), xs[0], xs)[0]
-
-    def verdict(steps, budget):
-        xs = jax.ShapeDtypeStruct((steps, 1 << 20), "float32")
-        return loopcost.tune(make_step, xs, card="T4", budget=budget, progress=False).verdict
-
-    assert "not counted: fft" in verdict(8, budget=0.01)
-    assert "outputs alone take 16.0 GiB of its 15 GiB" in verdict(4096, budget=LONG_ENOUGH)
+def test_a_sharded_model_is_sized_with_no_gpu():
+    shared = jax.NamedSharding(jax.sharding.AbstractMesh((8,), ("d",)), jax.P("d"))
+    w = jax.ShapeDtypeStruct((1 << 28,), "float32", sharding=shared)
+    advice = predict(
+        wide, w, jax.ShapeDtypeStruct((400, 1), "float32"), card="H100", memory="8 GiB"
+    )
+    assert advice.best.temp_bytes <= 8 << 30 and "all-reduce" in advice.verdict
 
 
 @pytest.mark.codegen
-def test_advice_for_a_card_ranks_no_loop_of_unknown_length():
-    def make_step(loop):
-        return jax.grad(lambda w: loop(lambda x: x < 9, lambda x: w * x, w))
-
-    advice = loopcost.tune(make_step, 1.1, card="H100", budget=0.01, progress=False)
-    assert advice.verdict.startswith("It could not tell which setting is fastest")
-    assert advice.best.seconds is None
+def test_advice_for_a_card_says_when_the_arguments_alone_do_not_fit():
+    args = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(1 << 20,), (4096, 1 << 20)]]
+    assert "results alone take 16.0 GiB" in predict(wide, *args, card="T4").verdict
 
 
-def advice_from_noise(slowdowns, seed, noise):
+@pytest.mark.codegen
+def test_advice_for_a_card_predicts_no_time_for_a_loop_of_unknown_length():
+    growing = lambda w: loopcost.while_loop(lambda x: x < 9, lambda x: w * x, w)  # noqa: E731
+    advice = loopcost.tune(growing, 1.1, card="H100", progress=False)
+    assert advice.best.seconds is None and "only predicted" in advice.verdict
+
+
+def raced(slowdowns, seed, noise):
     """The race alone, among candidates whose true times are known."""
-    rng, found = (
-        np.random.default_rng(seed),
-        search._Search(Step(make_step, ARGS), None, time.monotonic(), LONG_ENOUGH, lambda _: None),
-    )
-    found._round = lambda running: {s: slowdowns[s] * rng.lognormal(0, noise) for s in running}
-    found.rough_s = {s: 1e-3 * seconds for s, seconds in found._round(slowdowns).items()}
-    found.tried = {s: Candidate(s, "", temp_bytes=1, seconds=t) for s, t in found.rough_s.items()}
-    return found.race()
+    rng, asked = np.random.default_rng(seed), Problem(loss, jax.grad, ARGS)
+    found = search.Search(OnThisDevice(asked, None), time.monotonic(), LONG_ENOUGH, lambda _: None)
+
+    def sample(running):
+        return {plan: slowdowns[plan] * rng.lognormal(0, noise) for plan in running}
+
+    found.tried = {p: Candidate(asked, p, seconds=1e-3 * s) for p, s in sample(slowdowns).items()}
+    return found.race(sample)
 
 
-EQUALS = dict.fromkeys([PLAIN, STOCK, STEP, BINOMIAL, *(Setting(unroll=k) for k in (1, 2, 4))], 1.0)
+SETTINGS = [PLAIN, STOCK, DEFAULT, *(Setting(unroll=k) for k in (2, 4, 8, 16))]
+EQUALS = {Plan((setting,)): 1.0 for setting in SETTINGS}
+FIRST, _, OURS, *_ = EQUALS
 
 
 @pytest.mark.parametrize("noise", [0.05, 0.5])
 def test_noise_alone_seldom_brings_a_change(noise):
-    advised = [advice_from_noise(EQUALS, seed, noise).best.setting for seed in range(20)]
-    assert advised.count(PLAIN) >= 19
+    assert [raced(EQUALS, seed, noise)[0] for seed in range(20)].count(FIRST) >= 19
 
 
 def test_a_real_gain_is_advised_and_a_doubtful_one_is_named():
-    advice = advice_from_noise(EQUALS | {STEP: 0.85}, 0, noise=0.1)
-    assert advice.best.setting == STEP and advice.best.speedup.low > 1.03
-    verdicts = [advice_from_noise(EQUALS | {STEP: 0.93}, seed, 0.25).verdict for seed in range(5)]
-    assert any(v.startswith("Keep plain") and "could not tell whether" in v for v in verdicts)
-
-
-def test_it_says_what_it_did_not_try_and_what_would_finish():
-    advice = loopcost.tune(make_step, *ARGS, budget=1e-3, progress=False)
-    assert re.search(
-        r"tried 1 of \d+ settings, with unroll 1\. Not tried: loopcost", advice.coverage
-    )
-    assert advice.needs_s > advice.elapsed_s and "would finish" in advice.coverage
-    assert "unroll" not in advice.diagnosis and "budget ended" in advice.verdict
-
-
-def test_a_while_loop_is_tuned_for_unroll_and_memory(monkeypatch):
-    def make_step(loop):
-        def loss(w):
-            def body(c):
-                return c[0] + 1, jnp.tanh(w * c[1] + 0.1)
-
-            return loop(lambda c: c[0] < 50, body, (0, jnp.ones(2048)), max_steps=900)[1].sum()
-
-        return jax.grad(loss)
-
-    monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
-    advice = loopcost.tune(make_step, 0.5, memory="300 kB", budget=LONG_ENOUGH, progress=False)
-    assert advice.best.code == "loopcost.while_loop(cond, body, init, max_steps=900, memory=300000)"
-    assert advice.best.temp_bytes <= 300_000 < advice.candidates[0].temp_bytes
-
-    def pasted(cond, body, init, max_steps):
-        return eval(advice.best.code)
-
-    assert make_step(pasted)(0.5) == pytest.approx(make_step(advice.best.scan)(0.5))
-    free = loopcost.tune(make_step, 0.5, budget=LONG_ENOUGH, progress=False)
-    assert {2, 4} <= {c.setting.unroll for c in free.candidates} and set(free.table.status) == {
-        "ok"
-    }
+    assert raced(EQUALS | {OURS: 0.85}, 0, noise=0.1) == (OURS, None)
+    assert (FIRST, OURS) in [raced(EQUALS | {OURS: 0.93}, seed, 0.25) for seed in range(5)]

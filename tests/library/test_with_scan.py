@@ -98,14 +98,10 @@ def test_the_recipes_run():
     assert done.returncode == 0, done.stderr
 
 
-def test_options_and_tune_compose():
-    def make_step(scan):
-        return jax.grad(loopcost.with_scan(lambda w: inner(w).sum(), scan))
-
-    expected = jax.grad(lambda w: inner(w).sum())(XS[3])
-    advice = loopcost.tune(make_step, XS[3], budget=1, progress=False)
-    for scan in (advice.best.scan, partial(loopcost.scan, hoist=True, memory="1 MB")):
-        assert_close(make_step(scan)(XS[3]), expected)
+def test_options_reach_the_loops():
+    scan = partial(loopcost.scan, hoist=True, memory="1 MB")
+    found = jax.grad(loopcost.with_scan(lambda w: inner(w).sum(), scan))(XS[3])
+    assert_close(found, jax.grad(lambda w: inner(w).sum())(XS[3]))
 
 
 @needs_nnx

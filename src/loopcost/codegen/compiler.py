@@ -9,18 +9,19 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 from jax.extend import core
 
-from loopcost.codegen import refusals, trips
+from loopcost.codegen import meshes, refusals, trips
 from loopcost.codegen.cards import Card
 from loopcost.codegen.sass import count as count_instructions
 from loopcost.loops._jax import jaxprs
@@ -37,6 +38,10 @@ _MISSING = (
 
 class NoCompilerError(NotImplementedError):
     """The codegen extra is not installed."""
+
+
+class _NamesAMeshError(Exception):
+    """The function shards its values, though its arguments are not sharded."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,7 @@ class Compiled:
     trace_s: float
     compile_s: float
     kernels: list[Kernel]
+    devices: int = 1
 
 
 def _register_compiler(plugin: str) -> None:
@@ -92,9 +98,7 @@ def _register_compiler(plugin: str) -> None:
         jax.config.update("jax_platforms", platforms)
 
 
-@contextmanager
-def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
-    """Trace for a card, whatever devices there are."""
+def _absent_cards(card: Card, count: int) -> list[jax.Device]:
     if (cuda := machine.cuda_plugin()) is None:
         raise NoCompilerError(_MISSING)
     jax.devices()  # The devices that are there start first, and so stay the only ones.
@@ -102,7 +106,7 @@ def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
         topologies.get_topology_desc,
         platform="cuda",
         target_config=card.target_config(),
-        topology="1x1x1",
+        topology=f"1x1x{count}",
     )
     with _ONE_AT_A_TIME:
         try:
@@ -110,7 +114,13 @@ def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
         except NotImplementedError:
             _register_compiler(f"jax_plugins.xla_cuda{cuda}")
             topology = describe()
-    mesh = topologies.make_mesh(topology, (1,), ("card",))
+    return list(topology.devices)
+
+
+@contextmanager
+def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
+    """Trace for a card, whatever devices there are."""
+    mesh = jax.sharding.Mesh(_absent_cards(card, 1), ("card",))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         yield jax.NamedSharding(mesh, jax.P())
 
@@ -118,19 +128,51 @@ def tracing_for(card: Card) -> Iterator[jax.NamedSharding]:
 def compile_for(
     card: Card, function: Callable[..., Any], *args: Any, donate: Collection[int] = ()
 ) -> Compiled:
-    """Compile `function` for arguments of the shapes of `args`.
+    """Compile `function` for arguments of the shapes of `args`, on as many cards as they lie on.
 
     Nothing is autotuned without a device, so a real card may give matrix products other kernels.
     """
-    types = jax.eval_shape(lambda *a: a, *args)
+    with refusals.of_cudnn():
+        mesh = meshes.of_arguments(args)
+        if mesh is None:
+            with suppress(_NamesAMeshError):
+                return _for_one_card(card, function, args, donate)
+            mesh = meshes.named_in(jax.make_jaxpr(function)(*args).jaxpr)
+        assert mesh
+        return _for_a_mesh(card, function, args, donate, mesh)
+
+
+def _for_a_mesh(
+    card: Card,
+    function: Callable[..., object],
+    args: Sequence[object],
+    donate: Collection[int],
+    mesh: jax.sharding.AbstractMesh,
+) -> Compiled:
+    devices, start = (
+        np.reshape(_absent_cards(card, mesh.size), mesh.axis_sizes),
+        time.perf_counter(),
+    )  # type: ignore[arg-type]
+    portable, jaxpr = meshes.portable(function, args, mesh)
+    idleness.require_a_result(jaxpr)
+    cards = jax.sharding.Mesh(devices, mesh.axis_names)
+    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(cards.abstract_mesh):
+        donated = {*donate, *program.donated_by(jaxpr.jaxpr)}
+        traced, _ = program.trace(portable, meshes.typed_on(cards, args), donated, keep_unused=True)
+        lowered, middle = traced.lower(), time.perf_counter()
+        executable = lowered.compile()
+    times = middle - start, time.perf_counter() - middle
+    return Compiled(
+        executable.as_text() or "", *program.memory_of(executable), *times, [], mesh.size
+    )
+
+
+def _for_one_card(
+    card: Card, function: Callable[..., object], args: Sequence[object], donate: Collection[int]
+) -> Compiled:
     with tracing_for(card) as sharding:
-        shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(
-                a.shape, a.dtype, sharding=sharding, weak_type=a.weak_type
-            ),
-            types,
-        )
-        start = time.perf_counter()
+        assert isinstance(sharding.mesh, jax.sharding.Mesh)
+        shapes, start = meshes.typed_on(sharding.mesh, args), time.perf_counter()
         try:
             traced, _ = program.trace(
                 function, shapes, donate, out_shardings=sharding, keep_unused=True
@@ -138,12 +180,13 @@ def compile_for(
         except (ValueError, RuntimeError) as error:
             if "mesh" not in str(error).lower():
                 raise
-            raise NotImplementedError(refusals.NAMES_A_MESH) from error
+            raise _NamesAMeshError from error
         jaxpr = jaxprs.opened(traced.jaxpr)[0]
         idleness.require_a_result(traced.jaxpr)
         eqns = list(jaxprs.equations(jaxprs.pruned(jaxpr).eqns))
         refusals.require_no_callback(eqns)
-        refusals.require_no_mesh(eqns, sharding.mesh.abstract_mesh)
+        if meshes.named_in(jaxpr, own=sharding.mesh.abstract_mesh):
+            raise _NamesAMeshError
         calls = _compiled_kernels(eqns)
         if calls and card.capability < (8, 0):
             raise NotImplementedError(f"Pallas has no back end for the {card.name}")

@@ -38,6 +38,8 @@ class Explanation:
     trace_s: float
     compile_s: float
     kernels: list[Kernel] = field(default_factory=list)
+    devices: int = 1
+    """With more, every figure is one device's share."""
     trips: Trips = None
     known_constants: Constants | None = None
 
@@ -138,8 +140,9 @@ class Explanation:
 
     def _lines(self) -> list[str]:
         card, total = self.card, self._count.total
+        target = f"each of {self.devices} {card.name}s" if self.devices > 1 else f"the {card.name}"
         lines = [
-            f"Compiled for the {card.name}: {format_bytes(self.total_bytes)} in all, of which "
+            f"Compiled for {target}: {format_bytes(self.total_bytes)} in all, of which "
             f"{format_bytes(self.temp_bytes)} is temporary. It "
             f"{'fits' if self.fits else 'does not fit'} in {card.memory_gib} GiB."
         ]
@@ -182,7 +185,7 @@ class Explanation:
         if not self.uncounted:
             return ""
         return (
-            f"Arithmetic not counted: {', '.join(self.uncounted)}. Each such call counts as one "
+            f"Work not counted: {', '.join(self.uncounted)}. Each such call counts as one "
             "launch, so the time is a lower bound."
         )
 

@@ -7,8 +7,13 @@ from its start to its end can.
 
 from itertools import groupby
 
+import jax
+
 from loopcost.codegen.constants import FEWEST_IN_A_GRAPH
-from loopcost.codegen.hlo import Module, Operation
+from loopcost.codegen.hlo import COLLECTIVES, Module, Operation
+
+COUNTS_BRANCHES = jax.__version_info__ >= (0, 12)
+"""Whether a branch's operations count towards a run's length."""
 
 _FREE = frozenset({
     "parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier",
@@ -31,10 +36,22 @@ def _can_be_held(module: Module, op: Operation) -> bool:
         return op.target.startswith(_LIBRARIES_HELD)
     inside = op.branches or (op.called if op.opcode in ("call", "async-start") else [])
     held_inside = (_can_be_held(module, inner) for c in inside for inner in _thunks(module, c))
-    return op.opcode not in _NEVER_HELD and all(held_inside)
+    return not op.opcode.startswith((*_NEVER_HELD, *COLLECTIVES)) and all(held_inside)
 
 
-def runs(module: Module, computation: str) -> list[tuple[bool, list[Operation]]]:
+def passes_over(module: Module, op: Operation) -> bool:
+    """XLA looks for graphs only inside what it cannot hold, even if it leaves this one out."""
+    return _can_be_held(module, op)
+
+
+def _length(module: Module, run: list[Operation]) -> int:
+    branches = [branch for op in run for branch in op.branches] if COUNTS_BRANCHES else []
+    return len(run) + sum(_length(module, _thunks(module, branch)) for branch in branches)
+
+
+def runs(
+    module: Module, computation: str, is_passed_over: bool = False
+) -> list[tuple[bool, list[Operation]]]:
     """What the device executes, in consecutive runs, each with whether it is a graph."""
     thunks = _thunks(module, computation)
     is_held, place = (
@@ -51,7 +68,8 @@ def runs(module: Module, computation: str) -> list[tuple[bool, list[Operation]]]
     found = []
     for can_be_held, group in groupby(thunks, lambda op: is_held[place[op.name]]):
         run = list(group)
-        is_graph = can_be_held and len(run) >= FEWEST_IN_A_GRAPH
+        is_graph = can_be_held and _length(module, run) >= FEWEST_IN_A_GRAPH
+        is_graph &= not is_passed_over
         found.append((is_graph, [op for op in run if not _is_an_end(op)]))
     return found
 

@@ -1,6 +1,8 @@
 """What cannot be compiled for a card that is not there, said in a sentence before XLA is asked."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import PurePath
 
 import jax
@@ -9,10 +11,6 @@ from jax.extend import core, source_info_util
 from loopcost.codegen.cards import Card
 from loopcost.loops._jax import jaxprs, kinds
 
-NAMES_A_MESH = (
-    "explain counts for one card, and the function names a mesh of devices; give it what one "
-    "device runs, with that device's share of the arguments and no shardings"
-)
 _RAISE_BY_CALLBACK = ("equinox", "diffrax", "lineax", "optimistix")
 
 
@@ -35,13 +33,20 @@ def require_no_callback(eqns: Sequence[core.JaxprEqn]) -> None:
     )
 
 
-def require_no_mesh(eqns: Sequence[core.JaxprEqn], own: jax.sharding.AbstractMesh) -> None:
-    for eqn in eqns:
-        for value in jax.tree.leaves(eqn.params):
-            mesh = value.mesh if isinstance(value, jax.NamedSharding) else value
-            is_mesh = isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh)
-            if is_mesh and mesh.axis_names not in ((), own.axis_names):
-                raise NotImplementedError(NAMES_A_MESH)
+@contextmanager
+def of_cudnn() -> Iterator[None]:
+    """JAX asks the installed cuDNN and the card about attention, while it traces and compiles."""
+    try:
+        yield
+    except (SystemError, RuntimeError) as error:
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        frames += traceback.extract_tb(error.__traceback__)
+        if not any("cudnn" in PurePath(frame.filename).parts for frame in frames):
+            raise
+        raise NotImplementedError(
+            "cuDNN's attention is built by cuDNN, for a card that is there. Explain the step with "
+            'implementation="xla", which stores the attention weights and so holds more'
+        ) from error
 
 
 def require_instructions(card: Card, calls: Sequence[core.JaxprEqn], module: str) -> None:

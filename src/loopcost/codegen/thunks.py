@@ -13,6 +13,10 @@ _OUTERMOST_LOOP = re.compile(r"^\d+: kWhile\b", re.MULTILINE)
 
 def loops_outside_graphs(lowered: jax.stages.Lowered) -> int:
     """The outermost loops that the host drives. One that a CUDA graph holds is listed within it."""
+    return len(_OUTERMOST_LOOP.findall(sequence(lowered)))
+
+
+def sequence(lowered: jax.stages.Lowered) -> str:
     with tempfile.TemporaryDirectory() as folder:
         lowered.compile({"xla_dump_to": folder})
         dumps = [dump for pattern in _DUMPS for dump in sorted(Path(folder).glob(pattern))]
@@ -20,4 +24,4 @@ def loops_outside_graphs(lowered: jax.stages.Lowered) -> int:
         ours = [dump for dump in dumps if ".jit_" in dump.name]
         if not ours:
             raise NotImplementedError("this XLA dumps no sequence of thunks")
-        return len(_OUTERMOST_LOOP.findall(ours[0].read_text()))
+        return ours[0].read_text()

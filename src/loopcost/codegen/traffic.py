@@ -69,6 +69,7 @@ class _Place(NamedTuple):
     reached: float | None
     """How often in one call."""
     in_a_graph: bool = False
+    is_passed_over: bool = False
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Count:
 
     def _walk(self, name: str, place: _Place) -> Cost | None:
         costs: list[Cost | None] = []
-        for is_graph, run in graphs.runs(self.module, name):
+        for is_graph, run in graphs.runs(self.module, name, place.is_passed_over):
             if is_graph and not place.in_a_graph:
                 costs.append(Cost(graph_launches=1, launch_s=self.constants.graph_launch_s))
             here = place._replace(in_a_graph=place.in_a_graph or is_graph)
@@ -114,7 +115,9 @@ class Count:
 
     def _conditional(self, op: Operation, place: _Place) -> Cost | None:
         (name, taken), row = self._named(f"{self.module.label(op)}, branch"), len(self.parts)
-        branches = [self._walk(b, place._replace(depth=place.depth + 1)) for b in op.branches]
+        is_passed_over = graphs.passes_over(self.module, op)
+        inside = place._replace(depth=place.depth + 1, is_passed_over=is_passed_over)
+        branches = [self._walk(b, inside) for b in op.branches]
         known = sorted(filter(None, branches), key=lambda b: (b.seconds, b.flops, b.bytes_moved))
         costliest = known[-1] if len(known) == len(branches) else None
         self.parts.insert(row, Part(name, "branch", place.depth, taken, costliest))

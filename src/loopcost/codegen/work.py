@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from loopcost.codegen.hlo import Computation, Module, Operation, numbers
+from loopcost.codegen.hlo import COLLECTIVES, Computation, Module, Operation, numbers
 
 _ARITHMETIC = frozenset({
     "add", "subtract", "multiply", "divide", "negate", "maximum", "minimum", "power", "sqrt",
@@ -39,6 +39,8 @@ class Work:
         for inner, its_around, share in parts:
             if product := _product(inner, its_around):
                 work.flops[product[0]] += product[1]
+            elif inner.opcode.startswith(COLLECTIVES):  # What crosses between cards has no price.
+                work.uncounted.add(inner.opcode.removesuffix("-start"))
             elif inner.opcode in _OPAQUE:
                 work.uncounted.add(inner.target or inner.opcode)
             else:

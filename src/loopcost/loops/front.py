@@ -22,6 +22,11 @@ SECOND_DERIVATIVE = (
 )
 
 
+being_tuned = jax.make_user_context(False)
+"""While `tune` traces a loss, `scan` is `lax.scan`, and a while loop is one equation that knows its
+source line. JAX's caches keep such traces apart from others."""
+
+
 def limit_of(memory: int | str | None) -> Limit | None:
     return None if memory is None else Limit(parse_bytes(memory))
 
@@ -50,7 +55,7 @@ class ConfiguredLoop(ABC):
 
     def __call__(self, operands: Leaves) -> Leaves:
         """Under `jit`, so that a second eager call compiles nothing."""
-        return _jitted(self, *operands)
+        return (loopcost_loop if being_tuned.value else _jitted)(self, *operands)
 
     def differentiable(self, operands: Leaves) -> Leaves:
         def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Leaves, Leaves]:

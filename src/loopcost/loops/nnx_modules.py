@@ -33,14 +33,16 @@ class Modules:
         return {
             (path, name): value
             for path, node in self.nnx.iter_graph(modules)
-            if self._is_module(node)
+            if isinstance(node, self.nnx.Module | self.nnx.Rngs)
             for name, value in vars(node).items()
             if not name.startswith("_pytree__")
             and not any(map(is_data, jax.tree.leaves(value, is_data)))
         }
 
     def _is_module(self, node: object) -> bool:
-        return self.nnx is not None and isinstance(node, self.nnx.Module | self.nnx.Rngs)
+        """Or a variable of a split one, which `nnx.merge` would put into a module as it is."""
+        kinds = (self.nnx.Module, self.nnx.Rngs, self.nnx.Variable) if self.nnx else ()
+        return isinstance(node, kinds)
 
     def call(self, function: Callable[..., Output]) -> tuple[Output, Changes]:
         if self.nnx is None or not self.modules:

@@ -61,7 +61,7 @@ def scan(
     options, limit = ScanOptions(checkpoint, 1, block, slots, policy, hoist), front.limit_of(memory)
     if limit and options.say_what_to_save:
         raise ValueError("memory chooses what is saved, so it cannot go with slots or policy")
-    if jax.config.jax_disable_jit:
+    if jax.config.jax_disable_jit or front.being_tuned.value:
         return lax.scan(f, init, xs, length, reverse, unroll)
     stock = partial(lax.scan, f, init, xs, length, reverse)
     return traced.intercepted(stock, partial(_instead, options, unroll, limit))

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from loopcost.loops import batched_while, diverging, front
-from loopcost.loops._jax import avals, checks, kinds, traced
+from loopcost.loops._jax import avals, checks, kinds, loop_call, traced
 from loopcost.loops._jax.primitives import batch_first, refusing_a_derivative
 from loopcost.loops._jax.traced import TracedWhile
 from loopcost.loops._jax.vmap import Axes, Vmap
@@ -60,6 +60,12 @@ def while_loop(
     if jax.config.jax_disable_jit:
         return _by_lax(cond, body, init, max_steps)
     return _while_loop(cond, body, init, max_steps, factor, limit)
+
+
+def stepping_of(eqn: core.JaxprEqn) -> Stepping | None:
+    """The loop and its bound, if the equation is a call of `while_loop`."""
+    loop = loop_call.callee(eqn)
+    return loop.stepping if isinstance(loop, _WhileLoop) else None
 
 
 def _by_lax(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 from jax.extend import core
@@ -45,14 +45,15 @@ def with_scan(
             "with_scan takes a function, a scan that is called as lax.scan is, and a while_loop "
             "that is called as lax.while_loop is, or None"
         )
-    replacing = _Replacing(scan, while_loop)
+    replacing = Replacing(scan, while_loop)
     return rewritten(function, "with_scan", lambda _: replacing, replacing.shortfall)
 
 
 @dataclass(frozen=True)
-class _Replacing(Rewrite):
+class Replacing(Rewrite):
     scan: Loop
     while_loop: Loop | Literal["counted"] | None
+    refusal: ClassVar[str] = STOPS_ON_A_FLOAT
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
         if kinds.is_while(eqn) and self.while_loop:
@@ -60,17 +61,24 @@ class _Replacing(Rewrite):
             return not kinds.unrepeatable(loop.cond, loop.body)
         return kinds.is_scan(eqn)
 
-    def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+    def loop_for(self, eqn: core.JaxprEqn) -> Loop | None:
+        """None for a while loop that is to stay JAX's."""
         if kinds.is_scan(eqn):
-            return self.rebuild_scan(eqn, args, self.scan)
-        if self.while_loop == "counted" and not TracedWhile.of(eqn).is_counted:
+            return self.scan
+        if callable(self.while_loop):
+            return self.while_loop
+        return default_while_loop if TracedWhile.of(eqn).is_counted else None
+
+    def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
+        if (instead := self.loop_for(eqn)) is None:
             # A solver that starts at its answer takes no step, so its steps have a gradient of 0.
-            refusal = STOPS_ON_A_FLOAT.format(jaxprs.source_line(eqn))
+            refusal = self.refusal.format(jaxprs.source_line(eqn))
             return forward_mode_only(self.rebuild_while(eqn, args), refusal)
-        while_loop = self.while_loop if callable(self.while_loop) else default_while_loop
+        if kinds.is_scan(eqn):
+            return self.rebuild_scan(eqn, args, instead)
         if (loop := TracedWhile.of(eqn)).is_batched:
-            return batched_while.with_unknown_axes(while_loop, self.rewritten(loop), args)
-        return jax.tree.leaves(while_loop(*loop.as_functions(args, self)))
+            return batched_while.with_unknown_axes(instead, self.rewritten(loop), args)
+        return jax.tree.leaves(instead(*loop.as_functions(args, self)))
 
     def shortfall(self, jaxpr: core.Jaxpr, name: str) -> str | None:
         """What the user should know of the loops that are not replaced."""

@@ -115,7 +115,7 @@ def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
     return memory.temp_size_in_bytes, memory.temp_size_in_bytes + held
 
 
-def _donated(jaxpr: core.Jaxpr) -> list[int]:
+def donated_by(jaxpr: core.Jaxpr) -> list[int]:
     """The places of the inputs that it donates to a jitted function."""
     given = [
         var
@@ -142,7 +142,7 @@ def trace(
         return function(*args)
 
     traced = jax.jit(call, **options).trace(*args)  # type: ignore[call-overload]
-    donated = tuple(sorted({*donate, *_donated(jaxprs.opened(traced.jaxpr)[0])}))
+    donated = tuple(sorted({*donate, *donated_by(jaxprs.opened(traced.jaxpr)[0])}))
     if donated:
         traced = jax.jit(call, donate_argnums=donated, **options).trace(*args)  # type: ignore[call-overload]
     return traced, donated

@@ -2,54 +2,18 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
-from loopcost.measure.records import Record
-from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
-from loopcost.tuning.setting import Setting
-from loopcost.tuning.step import Call
+from loopcost.tuning.candidate import OVER_LIMIT, Candidate
+from loopcost.tuning.problem import Plan
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-OVER_LIMIT: Final = "over the limit"
 CLEAR_GAIN = 1.15
-
-
-@dataclass(frozen=True)
-class Candidate:
-    setting: Setting
-    code: str
-    """The line to paste."""
-    status: str = "ok"
-    detail: str = ""
-    temp_bytes: int | None = None
-    compile_s: float | None = None
-    """Tracing and compiling."""
-    seconds: float | None = None
-    """Per call. With no `rounds`, it is a first look that was enough to rule the candidate out."""
-    rounds: int = 0
-    speedup: Ratio | None = None
-    """Over the reference."""
-
-    @classmethod
-    def of(cls, setting: Setting, call: Call, record: Record) -> "Candidate":
-        status = OVER_LIMIT if "cannot keep this gradient" in record.detail else record.status
-        build_s = record.compile_s and record.compile_s + (record.trace_s or 0)
-        code = setting.code(call.arguments)
-        return cls(setting, code, status, record.detail, record.temp_bytes, build_s)
-
-    @property
-    def scan(self) -> Setting:
-        """Called as the loop that was tuned is."""
-        return self.setting
-
-    def summary(self) -> str:
-        outcome = self.status if self.seconds is None else format_seconds(self.seconds)
-        size = "" if self.temp_bytes is None else f", {format_bytes(self.temp_bytes)}"
-        return f"{self.setting.name}: {outcome}{size}"
+MOSTLY = 0.6
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,18 +23,21 @@ class Advice:
     candidates: list[Candidate]
     """In the order tried, so the plain loop is first."""
     limit_bytes: int | None
-    length: int
-    """Of the step's longest scan. A while loop's is unknown, and 0 here."""
     elapsed_s: float
-    untried: list[Setting] = field(default_factory=list)
+    is_timed: bool = True
+    untried: list[Plan] = field(default_factory=list)
     needs_s: float | None = None
     """About the budget that would finish the search, if this one cut it short."""
     in_doubt: Candidate | None = None
     """One that looked faster than the best, but not beyond the noise."""
     card: str | None = None
     """If there is one, memory is compiled for it and times are predicted."""
-    note: str = ""
-    """What the model left out, or why no scan at all could fit."""
+    caveat: str = ""
+    """What the card's model left out."""
+    held_bytes: int = 0
+    """By the arguments and results, on one device."""
+    share_outside_loops: float = 0
+    """Of the smallest candidate's memory, as far as shapes tell."""
 
     @property
     def cut_short(self) -> bool:
@@ -85,7 +52,7 @@ class Advice:
     def break_even_calls(self) -> int | None:
         """The calls after which the best has made up for compiling longer than the reference."""
         best, reference = self.best, self.reference
-        if self.card or not (
+        if not self.is_timed or not (
             best and reference and best.seconds and best.speedup and best.speedup.value > 1
         ):
             return None
@@ -97,23 +64,26 @@ class Advice:
         """A row for each candidate, fastest first."""
         import pandas as pd
 
+        figures = ("code", "status", "detail", "temp_bytes", "compile_s", "seconds", "rounds")
         rows = [
             {"setting": c.setting.name, "best": c is self.best}
-            | {"family": c.setting.family, "kind": "predicted" if self.card else "measured"}
-            | {name: value for name, value in vars(c).items() if name not in ("setting", "speedup")}
+            | {"family": c.setting.settings[0].family}
+            | {"kind": "measured" if self.is_timed else "predicted"}
+            | {name: getattr(c, name) for name in figures}
             | dict(zip(("speedup", "low", "high"), c.speedup or [math.nan] * 3, strict=True))
             for c in self.candidates
         ]
-        return pd.DataFrame(rows).sort_values(["seconds", "temp_bytes"], ignore_index=True)
+        table = pd.DataFrame(rows).astype({"seconds": float})
+        return table.sort_values(["seconds", "temp_bytes"], ignore_index=True)
 
     @property
     def verdict(self) -> str:
         best, reference = self.best, self.reference
         if best is None or reference is None:
-            return self.note or self._why_nothing()
+            return self._why_nothing()
         name, is_plain = best.setting.name, best is self.candidates[0]
-        if self.card:
-            sentences = [*self._from_the_model(best), "Nothing was run or checked.", self.note]
+        if not self.is_timed:
+            sentences = [*self._from_the_model(best), self.caveat]
         else:
             sentences = [
                 f"Keep plain {name}: nothing tried was clearly faster."
@@ -129,20 +99,14 @@ class Advice:
         return " ".join(filter(None, sentences))
 
     def _from_the_model(self, best: Candidate) -> list[str]:
-        name = best.setting.name
-        holds = (
-            f"Compiled for the {self.card}, it holds {format_bytes(best.temp_bytes or 0)} of "
-            "temporary memory"
-        )
-        if not best.seconds:
-            return [
-                "It could not tell which setting is fastest, since a loop of unknown length has no "
-                f"predicted time; tune on the card itself. The simplest that fits is {name}.",
-                f"{holds}.",
-            ]
+        name, target = best.setting.name, f"the {self.card}" if self.card else "this device"
+        takes = f", and is predicted to take {format_seconds(best.seconds)}" if best.seconds else ""
         return [
             f"Keep plain {name}." if best is self.candidates[0] else f"Use {name}.",
-            f"{holds}, and is predicted to take {format_seconds(best.seconds)} a call.",
+            f"Compiled for {target}, it holds {format_bytes(best.temp_bytes or 0)} of temporary "
+            f"memory{takes}.",
+            "Nothing was run or checked, so that it is the fastest is only predicted"
+            + ("." if best.seconds else ", from the work that each candidate does."),
         ]
 
     def _comparisons(self, best: Candidate, reference: Candidate) -> list[str]:
@@ -166,23 +130,24 @@ class Advice:
     @property
     def coverage(self) -> str:
         """What was tried, what was not, and what it would take to finish."""
-        tried = [candidate.setting for candidate in self.candidates]
-        factors = sorted({setting.unroll for setting in tried})
-        said = [
-            f"It tried {len(tried)} of {len(tried) + len(self.untried)} settings, with unroll "
-            f"{', '.join(map(str, factors))}."
-        ]
+        compiled = len(self.candidates)
+        said = [f"It compiled {compiled} of {compiled + len(self.untried)} candidates."]
         if self.untried:
             names = [setting.name for setting in self.untried]
             more = f", and {len(names) - 4} more" if len(names) > 4 else ""
-            said.append(f"Not tried: {', '.join(names[:4])}{more}.")
+            said.append(f"Not tried: {'; '.join(names[:4])}{more}.")
         if self.needs_s:
             said.append(f"A budget of about {math.ceil(self.needs_s)} s would finish the search.")
-        elif self.untried:
-            said.append("The settings that lead up to those did not help.")
         return " ".join(said)
 
     def _why_nothing(self) -> str:
+        if (self.limit_bytes or 0) < 0:
+            device = f"the {self.card}" if self.card else "this device"
+            held, usable = self.held_bytes, self.held_bytes + (self.limit_bytes or 0)
+            return (
+                f"Nothing fits: the arguments and results alone take {format_bytes(held)}, and JAX "
+                f"can use {format_bytes(usable)} of {device}."
+            )
         over = [c for c in self.candidates if c.status == OVER_LIMIT and c.temp_bytes is not None]
         if not over:
             first = self.candidates[0]
@@ -192,11 +157,12 @@ class Advice:
         needs += f", compiled for the {self.card}" if self.card else ""
         failed = [c for c in self.candidates if c.status != OVER_LIMIT]
         outcome = "Nothing fits"
-        if self.cut_short:
-            outcome = "The budget ended before anything that fits was found, so give more"
-        elif failed:
+        if failed:
             outcome = f"Nothing that works fits ({failed[0].setting.name}: {failed[0].detail})"
-        return f"{outcome}; the smallest tried, {smallest.setting.name}, needs {needs}."
+        said = f"{outcome}; the smallest found, {smallest.setting.name}, needs {needs}."
+        if self.share_outside_loops > MOSTLY:
+            said += " Most of that lies outside every loop, where no setting can save it."
+        return said
 
     @property
     def diagnosis(self) -> str:
@@ -219,32 +185,35 @@ class Advice:
             )
         if plain.status not in ("ok", OVER_LIMIT):
             return f"Plain {name} is recorded as {plain.status}: {plain.detail}"
-        if best is None or plain.seconds is None:
+        if best is None or plain.status == OVER_LIMIT:
             return f"The body limits it: {saved}, and the checkpoints tried save little of that."
+        if plain.seconds is None:
+            return f"Only timing can say what limits it: {saved}."
         takes = f"plain {name} takes {format_seconds(plain.seconds)} a call"
-        if self.length:
-            takes = f"plain {name} takes {format_seconds(plain.seconds / self.length)} a step"
         return self._what_limits_the_time(best, takes, saved)
 
     def _what_limits_the_time(self, best: Candidate, takes: str, saved: str) -> str:
         plain = self.candidates[0]
-        # Unrolling the whole loop is left out, since that also changes what is saved.
+
+        def without_unroll(plan: Plan) -> Plan:
+            return replace(plan, settings=tuple(replace(s, unroll=1) for s in plan.settings))
+
         unrolled = [
             c
-            for c in self.candidates
+            for c in self.candidates[1:]
             if c.seconds or c.speedup
-            if c.setting == replace(plain.setting, unroll=c.setting.unroll)
-            if c.setting.unroll not in (1, self.length)
+            if without_unroll(c.setting) == without_unroll(plain.setting)
         ]
         gain = best.speedup.value if best.speedup else 1
         if gain < CLEAR_GAIN and (not unrolled or self.in_doubt):
             return f"These timings do not show what limits it: {takes}."
         if gain < CLEAR_GAIN:
-            factors = ", ".join(str(c.setting.unroll) for c in unrolled)
             return (
-                f"The body limits it: {takes}, and neither unroll {factors} nor anything else "
-                f"tried clearly gains {CLEAR_GAIN - 1:.0%}."
+                f"The body limits it: {takes}, and neither unrolling nor anything else tried "
+                f"clearly gains {CLEAR_GAIN - 1:.0%}."
             )
+        if best.setting.is_fused:
+            return f"Calls of libraries limit it: {takes}, and fused it is {gain:.2f}× as fast."
         clear_gains = [c.speedup.value for c in unrolled if c.speedup and c.speedup.low > 1]
         if (by_unrolling := max(clear_gains, default=1)) >= max(CLEAR_GAIN, gain**0.5):
             return (
@@ -255,7 +224,7 @@ class Advice:
         gained = f"{best.setting.name}, which holds {format_bytes(held)}, is {gain:.2f}× as fast"
         if held * CLEAR_GAIN < (plain.temp_bytes or 0):
             return f"Saved residuals limit it: {saved}, and {gained}."
-        if best.setting.function == "loopcost.while_loop":
+        if held > CLEAR_GAIN * (plain.temp_bytes or 0) and best.setting.is_limited:
             return f"Recomputation limits it: {saved}, and {gained}."
         return f"The body limits it, as XLA compiles it: {saved}, yet {gained}."
 

@@ -21,7 +21,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         return "" if pd.isna(value) else form(value)
 
     def why_no_time(status: str) -> str:
-        return "unknown" if status == "ok" else status
+        return "fits" if status == "ok" else status
 
     rows = pd.DataFrame(
         {
@@ -51,10 +51,11 @@ def plot(table: pd.DataFrame, limit_bytes: float | None) -> Figure:
         return figure
     timed = timed.assign(kib=timed.temp_bytes.clip(lower=1) / 1024, ms=timed.seconds * 1e3)
     for family, rows in timed.groupby("family"):
-        axes.plot(rows.kib, rows.ms, "o", color=FAMILIES[family].colour, label=family)
+        colour = FAMILIES[family].colour if family in FAMILIES else "grey"
+        axes.plot(rows.kib, rows.ms, "o", color=colour, label=family)
     best = timed[timed.best.astype(bool)]
     axes.plot(best.kib, best.ms, "o", ms=13, mfc="none", color="black", label="advised")
-    if limit_bytes:
+    if limit_bytes and limit_bytes < 100 * timed.temp_bytes.max():
         axes.axvline(limit_bytes / 1024, color="grey", ls=":", label="limit")
     axes.set(xscale="log", yscale="log", xlabel="compiled temporary memory (KiB)")
     axes.set_ylabel(f"{timed.kind.iloc[0]} time per call (ms)")
@@ -63,16 +64,21 @@ def plot(table: pd.DataFrame, limit_bytes: float | None) -> Figure:
 
 
 def as_text(verdict: str, code: str | None, diagnosis: str, table: pd.DataFrame) -> str:
-    lines = [textwrap.fill(verdict, 88), code and f"    {code}", textwrap.fill(diagnosis, 88)]
+    lines = [
+        textwrap.fill(verdict, 88),
+        code and textwrap.indent(code, "    "),
+        textwrap.fill(diagnosis, 88),
+    ]
     return "\n\n".join([*filter(None, lines), readable(table).to_string(index=False)])
 
 
 def as_html(prose: str, code: str | None, figure: Figure, table: pd.DataFrame) -> str:
     parts = [f"<p>{escape(prose)}</p>"]
     if code:
+        parts.append(f"<pre>{escape(code)}</pre>")
+    if table.seconds.notna().any():
         png = io.BytesIO()
         figure.savefig(png, format="png")
         source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-        parts.append(f"<pre>{escape(code)}</pre>")
         parts.append(f'<img src="{source}" alt="Time against memory for each candidate">')
     return "".join(parts) + readable(table).to_html(index=False, border=0)

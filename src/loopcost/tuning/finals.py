@@ -6,44 +6,47 @@ finalists, and a second, with fresh samples, has to show that a change is worth 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from statistics import median
 
 from loopcost.measure.statistics import Ratio, paired_ratio
-from loopcost.tuning.candidates import TIE, complexity
-from loopcost.tuning.setting import Setting
+from loopcost.tuning.problem import Plan
+from loopcost.tuning.proposals import TIE
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 120
 FIRST_LOOK = 40
 """The final is judged at most twice, here and at its end, since each look is a chance to err."""
 
-Sample = Callable[[Sequence[Setting]], Mapping[Setting, float]]
+Sample = Callable[[Sequence[Plan]], Mapping[Plan, float]]
 """One shuffled round."""
-HasTime = Callable[[Sequence[Setting], int], bool]
+HasTime = Callable[[Sequence[Plan], int], bool]
 """Whether there is time for another round of these, after so many."""
 
 
 @dataclass
 class Series:
     sample: Sample
-    samples: dict[Setting, list[float]] = field(default_factory=dict)
+    samples: dict[Plan, list[float]] = field(default_factory=dict)
 
-    def add_round(self, running: Sequence[Setting]) -> None:
-        for setting, seconds in self.sample(running).items():
-            self.samples.setdefault(setting, []).append(seconds)
+    def add_round(self, running: Sequence[Plan]) -> None:
+        for plan, seconds in self.sample(running).items():
+            self.samples.setdefault(plan, []).append(seconds)
 
-    def speedup(self, setting: Setting, over: Setting) -> Ratio:
-        rounds = min(len(self.samples[setting]), len(self.samples[over]))
-        return paired_ratio((self.samples[over][:rounds], self.samples[setting][:rounds]))
+    def speedup(self, plan: Plan, over: Plan) -> Ratio:
+        rounds = min(len(self.samples[plan]), len(self.samples[over]))
+        return paired_ratio((self.samples[over][:rounds], self.samples[plan][:rounds]))
 
-    def seconds(self, setting: Setting) -> float:
-        return median(self.samples[setting])
+    def seconds(self, plan: Plan) -> float:
+        return median(self.samples[plan])
 
-    def simplest_of_the_fastest(self, settings: Sequence[Setting]) -> Setting:
-        leader = max(settings, key=lambda s: self.speedup(s, settings[0]).value)
-        return min((s for s in settings if self.speedup(leader, s).value <= TIE), key=complexity)
+    def simplest_of_the_fastest(self, plans: Sequence[Plan]) -> Plan:
+        leader = max(plans, key=lambda s: self.speedup(s, plans[0]).value)
+        return min(
+            (s for s in plans if self.speedup(leader, s).value <= TIE), key=attrgetter("complexity")
+        )
 
 
-def heats(series: Series, entrants: Sequence[Setting], has_time: HasTime) -> list[Setting]:
+def heats(series: Series, entrants: Sequence[Plan], has_time: HasTime) -> list[Plan]:
     """Those that never fell clearly behind. The first is always sampled, for the others' ratios."""
     running = list(entrants)
     for done in range(MAX_ROUNDS):
@@ -56,22 +59,20 @@ def heats(series: Series, entrants: Sequence[Setting], has_time: HasTime) -> lis
     return running
 
 
-def final(
-    series: Series, finalists: Sequence[Setting], has_time: HasTime
-) -> tuple[Setting, Setting | None]:
+def final(series: Series, finalists: Sequence[Plan], has_time: HasTime) -> tuple[Plan, Plan | None]:
     """The one to advise, and any other that looks faster but could not be told from it."""
-    simplest, *others = sorted(finalists, key=complexity)
+    simplest, *others = sorted(finalists, key=attrgetter("complexity"))
 
-    def judge() -> tuple[Setting, Setting | None]:
+    def judge() -> tuple[Plan, Plan | None]:
         advised, in_doubt = simplest, None
-        for setting in others:
+        for plan in others:
             if not series.samples:
                 return advised, others[-1]
-            gain = series.speedup(setting, advised)
+            gain = series.speedup(plan, advised)
             if gain.low > TIE:
-                advised, in_doubt = setting, None
+                advised, in_doubt = plan, None
             elif gain.value > TIE:
-                in_doubt = setting
+                in_doubt = plan
         return advised, in_doubt
 
     for done in range(MAX_ROUNDS if others else 0):

@@ -1,234 +1,237 @@
-"""`loopcost.tune`: compile candidates while time allows, then race the close ones."""
+"""`loopcost.tune`: shapes propose, the compiler verifies, and what fits is timed."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
-from statistics import median
-from typing import Any
+from numbers import Real
 
+import jax
+
+from loopcost.codegen.cards import Card, card_named
+from loopcost.loops._jax import avals
 from loopcost.loops.options import parse_bytes
-from loopcost.measure import machine
-from loopcost.measure.bench import Bench
-from loopcost.measure.contest import Contest
 from loopcost.measure.progress import reporter
-from loopcost.measure.timing import Effort
-from loopcost.measure.units import require_seconds
-from loopcost.tuning import candidates, finals, for_card
-from loopcost.tuning.advice import OVER_LIMIT, Advice, Candidate
-from loopcost.tuning.candidates import BINOMIAL
-from loopcost.tuning.finals import MAX_ROUNDS, MIN_ROUNDS, Series
-from loopcost.tuning.setting import Setting
-from loopcost.tuning.step import Step
+from loopcost.measure.records import describe_error, status_of
+from loopcost.measure.statistics import Ratio
+from loopcost.tuning import finals
+from loopcost.tuning.advice import Advice
+from loopcost.tuning.candidate import Candidate
+from loopcost.tuning.finals import MIN_ROUNDS, Series
+from loopcost.tuning.problem import Plan, Problem, Step
+from loopcost.tuning.proposals import TIE, Proposals
+from loopcost.tuning.sites import Loss
+from loopcost.tuning.verifiers import ByTiming, ForACard, OnThisDevice, Verifier
 
 EXPLORING, HEATS = 0.7, 0.85
 """The shares of the budget by which compiling ends, and the heats. The rest is for the final."""
+HOPES = (1.25, 1.1, 1.0, 0.95)
+"""For each compile after the plain one: how far over the room a plan may seem, and be tried."""
+LAST_RESORTS, BEYOND_HOPE = 4, 1.5
+"""While nothing fits, so many of the smallest plans are tried, if they seem within this factor."""
+WORTH_TIMING = 1.6
+"""Shapes are not trusted to rank two plans whose times seem within this factor."""
 
 
 def tune(
-    make_step: Callable[..., Any],
-    *args: Any,
+    loss: Loss,
+    *args: object,
+    step: Step = jax.value_and_grad,
     memory: str | float | None = None,
     budget: float = 60,
     progress: bool = True,
     card: str | None = None,
 ) -> Advice:
-    """Find the scan that makes `make_step(scan)(*args)` fastest within a memory limit.
+    """Find how to write each loop of `loss`, so that `step(loss)(*args)` is fastest and fits.
 
     Args:
-        make_step: Builds the whole step, gradient included, on the loop that it is given, which
-            it calls as `lax.scan` or as `loopcost.while_loop`. If it does so several times,
-            every call gets the same setting.
-        args: The step's arguments. Arrays are traced, and so are floats outside modules.
-        memory: The most temporary memory, as bytes or as text like "2GB". By default, what the
-            device has free. No candidate that needs more is ever run.
-        budget: Seconds to spend, give or take one compile.
+        loss: As it is. Its loops are those that `with_scan` reaches, and ours.
+        args: The step's arguments, which may be sharded. If any is abstract, nothing is run.
+        step: From a loss to the function that is compiled. It may add an optimizer or a `vmap`.
+        memory: The most temporary memory on one device, as bytes or as text like "2GB". By
+            default, what JAX's allocator leaves beside the arguments and results.
+        budget: Seconds to spend, once something fits. With 0, nothing is run.
         progress: Whether to show progress on standard error.
-        card: Advise for this card from `explain` alone. Nothing is run, so `args` may be abstract.
+        card: Advise for this card, which need not be there. Nothing is run.
     """
-    require_seconds("budget", budget)
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+        raise ValueError(f"budget must be a number of seconds, or 0 to run nothing, not {budget!r}")
     start, report = time.monotonic(), reporter(progress)
     limit = None if memory is None else parse_bytes(memory)
-    step = Step(make_step, args)
-    if card is not None:
-        return for_card.advise(step, card, limit, start, budget, report)
-    search = _Search(step, limit, start, budget, report)
-    search.explore()
-    return search.race()
+    target = None if card is None or str(card).strip().lower() == "cpu" else card_named(card)
+    with avals.for_a_card(target is not None):
+        verifier = _verifier(Problem(loss, step, args), limit, target, budget > 0 and card is None)
+        return Search(verifier, start, budget, report).run()
 
 
-class _Search:
+def _verifier(problem: Problem, limit: int | None, card: Card | None, may_run: bool) -> Verifier:
+    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in problem.arguments.data)
+    if card:
+        return ForACard(problem, limit, card)
+    return (ByTiming if may_run and not is_abstract else OnThisDevice)(problem, limit)
+
+
+class Search:
     def __init__(
-        self,
-        step: Step,
-        limit: int | None,
-        start: float,
-        budget: float,
-        report: Callable[[str], None],
+        self, verifier: Verifier, start: float, budget: float, report: Callable[[str], None]
     ) -> None:
-        self.step, self.limit, self.start, self.budget = step, limit, start, budget
-        self.report, self.call, self.contest = report, max(step.calls), Contest(step.arguments)
-        self.bench = Bench(Effort(0, MIN_ROUNDS, MAX_ROUNDS))
-        free = machine.free_bytes(self.contest.data)
-        known = [size for size in (limit, free) if size is not None]
-        self.room = min(known, default=math.inf)
-        self.tried: dict[Setting, Candidate] = {}
-        self.rough_s: dict[Setting, float] = {}
-        """Of the candidates that fit and are right."""
-        self.basics, self.ladders = candidates.basics(self.call), candidates.ladders(self.call)
-        self.exploring_s = 0.0
+        self.verifier, self.start, self.budget, self.report = verifier, start, budget, report
+        self.proposals = Proposals(verifier.problem, verifier.estimate)
+        self.tried: dict[Plan, Candidate] = {}
+        self.untried: list[Plan] = []
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self.start
 
-    def explore(self) -> None:
-        pending: Setting | None = self.basics[0]
-        while pending:
-            self.tried[pending] = candidate = self._try(pending)
-            self.report(candidate.summary())
-            basics = (setting for setting in self.basics if setting not in self.tried)
-            pending = next(basics, None) or self._sized() or self._next_rung()
-            # With nothing to race, all of the budget goes to finding something that fits.
-            if self.elapsed > self.budget * (EXPLORING if self.rough_s else 1):
+    @property
+    def fitting(self) -> list[Plan]:
+        return [plan for plan, candidate in self.tried.items() if candidate.status == "ok"]
+
+    @property
+    def refused(self) -> list[Plan]:
+        return [plan for plan, candidate in self.tried.items() if candidate.status != "ok"]
+
+    @property
+    def times(self) -> dict[Plan, float]:
+        """Measured, or predicted for a card, of the plans that fit."""
+        return {plan: c.seconds for plan, c in self.tried.items() if c.seconds is not None}
+
+    def run(self) -> Advice:
+        self._choose_by_shapes()
+        if self.budget and self.times:
+            self._refine()
+        each_s = self.elapsed / len(self.tried)
+        needs_s = (self.elapsed + each_s * len(self.untried)) / EXPLORING if self.untried else None
+        best: Plan | None
+        if isinstance(self.verifier, ByTiming) and self.times:
+            best, in_doubt = self.race(self.verifier.round)
+        else:
+            best, in_doubt = self._by_prediction(), None
+        return Advice(
+            self.tried[best] if best else None,
+            list(self.tried.values()),
+            None if self.verifier.room == math.inf else int(self.verifier.room),
+            self.elapsed,
+            is_timed=isinstance(self.verifier, ByTiming),
+            untried=self.untried,
+            needs_s=needs_s,
+            in_doubt=self.tried[in_doubt] if in_doubt else None,
+            card=self.verifier.card.name if isinstance(self.verifier, ForACard) else None,
+            caveat=self.verifier.caveat,
+            held_bytes=self.verifier.held_bytes,
+            share_outside_loops=self._share_outside_loops(),
+        )
+
+    def _try(self, plan: Plan) -> None:
+        try:
+            candidate = self.verifier.verify(plan)
+        except Exception as error:
+            if not self.tried:  # The loss as it was given does not compile.
+                raise
+            problem = self.verifier.problem
+            candidate = Candidate(problem, plan, status_of(error), describe_error(error))
+        self.tried[plan] = candidate
+        if candidate.temp_bytes is not None:
+            self.proposals.compiled_bytes[plan] = candidate.temp_bytes
+        self.report(candidate.summary())
+
+    def _choose_by_shapes(self) -> None:
+        """Compile the plan that seems fastest among those that seem to fit, until one does."""
+        proposals = self.proposals
+        self._try(self.verifier.problem.plain)
+        if self.verifier.room < 0:
+            return
+        for hope in HOPES:
+            offered = proposals.within(hope * self.verifier.room, self.refused)
+            plan = proposals.simplest_of_the_fastest([*offered, *self.fitting])
+            if plan is None or plan in self.tried:
                 break
-        self.exploring_s = self.elapsed
+            self._try(plan)
+        for resort in range(LAST_RESORTS):
+            if self.fitting or (plan := proposals.smallest(self.refused)) is None:
+                break
+            if resort and proposals.bytes(plan) > BEYOND_HOPE * self.verifier.room:
+                break
+            self._try(plan)
 
-    def _try(self, setting: Setting) -> Candidate:
-        entry = self.contest.entry(self.step.using(setting))
-        record = self.bench.enter(setting.name, entry, self.room)
-        candidate = Candidate.of(setting, self.call, record)
-        if record.second_call_s is None:
-            return candidate
-        seconds = record.second_call_s
-        if seconds < self.budget / 300:
-            seconds = self._first_look(setting)
-        self.rough_s[setting] = seconds
-        return replace(candidate, seconds=seconds)
+    def _worth_trying(self) -> list[Plan]:
+        """Refinements of the leader take turns with the other plans that seem to fit."""
+        proposals, leader = self.proposals, min(self.times, key=self.times.__getitem__)
+        refined = proposals.refinements(leader, isinstance(self.verifier, ByTiming))
+        slowest_s = WORTH_TIMING * proposals.estimate(leader).seconds
+        others = [
+            replace(plan, is_fused=leader.is_fused)
+            for plan in proposals.within(HOPES[0] * self.verifier.room, self.refused)
+            if proposals.estimate(plan).seconds <= slowest_s
+        ]
+        refined, others = ([p for p in some if p not in self.tried] for some in (refined, others))
+        is_fusing_next = bool(refined) and refined[0].is_fused != leader.is_fused
+        in_order = (
+            [*refined, *others] if is_fusing_next or len(self.tried) % 2 else [*others, *refined]
+        )
+        return list(dict.fromkeys(in_order))
 
-    def _first_look(self, setting: Setting) -> float:
-        """A rough time, taken in turns with the leader's so that the machine's drift cancels."""
-        leader = min(self.rough_s, key=self.rough_s.__getitem__, default=setting)
-        samples = self.bench.sample({setting.name, leader.name}, MIN_ROUNDS)
-        ours, theirs = samples[setting.name], samples[leader.name]
-        over_leader = median(a / b for a, b in zip(ours, theirs, strict=True))
-        return over_leader * self.rough_s.get(leader, median(theirs))
+    def _refine(self) -> None:
+        while True:
+            self.untried = self._worth_trying()
+            slowest_compile_s = max(candidate.compile_s or 0 for candidate in self.tried.values())
+            is_spent = self.elapsed > EXPLORING * self.budget
+            if not self.untried or is_spent or self.elapsed + slowest_compile_s > self.budget:
+                return
+            self._try(self.untried[0])
 
-    def _sized(self) -> Setting | None:
-        """`memory=`, lowered until it fits; then, while nothing fits, ever fewer binomial slots."""
-        first = self.tried[self.basics[0]]
-        limited = [c for c in self.tried.values() if c.setting.memory is not None]
-        if not limited and first.temp_bytes:
-            # A plain scan may gain by saving less, and a while loop by recomputing less.
-            another = 4 * first.temp_bytes if self.call.stops_early else first.temp_bytes / 2
-            size = self.room if first.status == OVER_LIMIT else min(another, self.room)
-            return candidates.limited(self.call, int(size))
-        binomial = [c for c in self.tried.values() if replace(c.setting, slots=None) == BINOMIAL]
-        to_shrink = limited[-1:] if len(limited) < 4 else []
-        if not self.rough_s:
-            to_shrink += binomial[-1:]
-        for last in to_shrink:
-            if last.status == OVER_LIMIT and last.temp_bytes:
-                excess = int(last.temp_bytes - self.room)
-                smaller = candidates.smaller(last.setting, self.step.calls, excess)
-                if smaller and smaller not in self.tried:
-                    return smaller
-        return None
+    def _by_prediction(self) -> Plan | None:
+        """By a card's model where that gives every time, and else by shapes."""
+        times = self.times
+        if not times or len(times) < len(self.fitting):
+            return self.proposals.simplest_of_the_fastest(self.fitting)
+        for plan, seconds in times.items():
+            speedup = next(iter(times.values())) / seconds
+            self.tried[plan] = replace(self.tried[plan], speedup=Ratio(speedup, speedup, speedup))
+        ties = [plan for plan in times if times[plan] <= TIE * min(times.values())]
+        return min(ties, key=lambda plan: plan.complexity)
 
-    def _hopeful(self) -> list[tuple[float, Candidate | None, list[Setting]]]:
-        """For each ladder worth climbing, best first: its outlook, last rung and the rest."""
-        found = []
-        for ladder in self.ladders:
-            climbed = [self.tried[s] for s in takewhile(self.tried.__contains__, ladder)]
-            if rest := ladder[len(climbed) :]:
-                outlook = self._outlook(climbed, rest[0]) if climbed else 1
-                found.append((outlook, climbed[-1] if climbed else None, rest))
-        return sorted((item for item in found if item[0] < math.inf), key=lambda item: item[0])
-
-    def _next_rung(self) -> Setting | None:
-        for _, last, rest in self._hopeful():
-            # Each rung doubles the code, which often more than doubles the time to compile it.
-            compile_s = 3 * (last.compile_s or 0) if last else 0
-            if not self.rough_s or self.elapsed + compile_s <= self.budget:
-                return rest[0]
-        return None
-
-    def _outlook(self, climbed: list[Candidate], rung: Setting) -> float:
-        """Roughly what the next rung's time will be over the best so far. Infinite if hopeless."""
-        last, fastest = climbed[-1], min(self.rough_s.values(), default=math.inf)
-        if last.status == OVER_LIMIT:
-            # Of all the options, only longer blocks save memory, by half at each rung at best.
-            shrinking = len(climbed) == 1 or (last.temp_bytes or 0) < (climbed[-2].temp_bytes or 0)
-            return (
-                1.5
-                if rung.block > 1 and shrinking and (last.temp_bytes or 0) < 16 * self.room
-                else math.inf
-            )
-        if last.seconds is None:
-            return math.inf
-        times = [c.seconds for c in climbed if c.seconds is not None]
-        # A ladder is left after two rungs that did not help, or one that did great harm.
-        if times[-1] > 2.5 * min(times) or (len(times) > 2 and min(times[-2:]) > 1.1 * min(times)):
-            return math.inf
-        return times[-1] / fastest
-
-    def _round(self, running: Sequence[Setting]) -> dict[Setting, float]:
-        taken = self.bench.sample([setting.name for setting in running], 1)
-        return {setting: taken[setting.name][0] for setting in running}
-
-    def _has_time(self, share: float, running: Sequence[Setting], done: int) -> bool:
-        round_s = sum(self.rough_s[setting] for setting in running)
+    def _has_time(self, share: float, running: Sequence[Plan], done: int) -> bool:
+        round_s = sum(self.times[plan] for plan in running)
         # A long last compile must not cost the race its first rounds, if they are cheap.
-        is_cheap = done < 2 * MIN_ROUNDS and 2 * MIN_ROUNDS * round_s < self.budget / 10
+        is_cheap = done < 2 * MIN_ROUNDS and 2 * MIN_ROUNDS * round_s < self.budget / 4
         return is_cheap or self.elapsed + round_s <= share * self.budget
 
-    def race(self) -> Advice:
-        if not self.rough_s:
-            return self._advice(None)
-        reference, fastest = next(iter(self.rough_s)), min(self.rough_s.values())
-        close = [s for s, seconds in self.rough_s.items() if seconds < 2 * fastest]
+    def race(self, sample: finals.Sample) -> tuple[Plan, Plan | None]:
+        """The plan to advise, and any other that looks faster but could not be told from it."""
+        rough_s = self.times
+        reference, fastest = next(iter(rough_s)), min(rough_s.values())
+        close = [plan for plan, seconds in rough_s.items() if seconds < 2 * fastest]
         entrants = list(dict.fromkeys([reference, *close]))
         self.report(f"racing {len(entrants)} candidates")
-        heats, final = Series(self._round), Series(self._round)
+        heats, final = Series(sample), Series(sample)
         running = finals.heats(heats, entrants, partial(self._has_time, HEATS))
 
         # To be advised, one of ours has to beat the best of stock JAX, and that the simplest.
-        finalists = {reference, min(self.rough_s, key=candidates.complexity)}
-        for group in ([s for s in entrants if s.stock], running):
+        finalists = {reference, min(rough_s, key=lambda plan: plan.complexity)}
+        for group in ([plan for plan in entrants if plan.stock], running):
             if group and heats.samples:
                 finalists.add(heats.simplest_of_the_fastest(group))
             elif group:
-                finalists.add(min(group, key=self.rough_s.__getitem__))
-        in_order = [setting for setting in self.rough_s if setting in finalists]
-        best, in_doubt = finals.final(final, in_order, partial(self._has_time, 1))
+                finalists.add(min(group, key=rough_s.__getitem__))
+        in_order = [plan for plan in rough_s if plan in finalists]
+        outcome = finals.final(final, in_order, partial(self._has_time, 1))
 
         for series in (heats, final):
-            for setting, samples in series.samples.items():
-                self.tried[setting] = replace(
-                    self.tried[setting],
-                    seconds=series.seconds(setting),
+            for plan, samples in series.samples.items():
+                self.tried[plan] = replace(
+                    self.tried[plan],
+                    seconds=series.seconds(plan),
                     rounds=len(samples),
-                    speedup=series.speedup(setting, reference),
+                    speedup=series.speedup(plan, reference),
                 )
-        advice = self._advice(self.tried[best])
-        return replace(advice, in_doubt=self.tried[in_doubt]) if in_doubt else advice
+        return outcome
 
-    def _advice(self, best: Candidate | None) -> Advice:
-        planned = [*self.basics, *(setting for ladder in self.ladders for setting in ladder)]
-        untried = [setting for setting in dict.fromkeys(planned) if setting not in self.tried]
-        wanted = {*self.basics, *(setting for *_, rest in self._hopeful() for setting in rest)}
-        left = [setting for setting in untried if setting in wanted]
-        left += filter(None, [self._sized()])
-        each_s = self.exploring_s / len(self.tried)
-        more_s = sum(each_s * max(s.unroll * s.block / 4, 1) for s in left)
-        return Advice(
-            best,
-            list(self.tried.values()),
-            self.limit,
-            0 if self.call.stops_early else self.call.length,
-            self.elapsed,
-            untried,
-            needs_s=(self.exploring_s + more_s) / EXPLORING if left else None,
-        )
+    def _share_outside_loops(self) -> float:
+        """Of the memory of the smallest plan that was compiled."""
+        compiled = self.proposals.compiled_bytes
+        smallest = self.proposals.estimate(min(compiled, key=compiled.__getitem__))
+        plain = self.proposals.estimate(self.verifier.problem.plain)  # It writes out no loop.
+        return plain.bytes_outside_loops / smallest.bytes

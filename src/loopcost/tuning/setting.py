@@ -2,27 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from operator import itemgetter
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from loopcost.loops.options import Policy
 from loopcost.loops.scan import scan
 from loopcost.loops.while_loop import while_loop
 
-Function = Literal["lax.scan", "loopcost.scan", "loopcost.while_loop"]
+Function = Literal[
+    "lax.scan", "Python loop", "loopcost.scan", "lax.while_loop", "loopcost.while_loop"
+]
+
+
+def _python_loop(
+    f: Callable[..., tuple], carry: object, xs: object, length: int | None, reverse: bool
+) -> tuple:
+    steps = range(len(jax.tree.leaves(xs)[0]) if length is None else length)
+    ys = {}
+    for i in reversed(steps) if reverse else steps:
+        carry, ys[i] = f(carry, jax.tree.map(itemgetter(i), xs))
+    return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *(ys[i] for i in steps))
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A function and its options. For `lax.scan`, "step" is a body under `jax.checkpoint`."""
+    """A function and its options. In stock JAX, "step" is a body under `jax.checkpoint`."""
 
     function: Function = "loopcost.scan"
-    checkpoint: str | None = None
+    checkpoint: Literal["step"] | None = None
     unroll: int = 1
-    block: int = 1
-    slots: int | None = None
     policy: str | None = None
     """The name of one of `jax.checkpoint_policies`."""
     memory: int | None = None
@@ -34,6 +45,8 @@ class Setting:
         if self.function == "loopcost.while_loop":
             options |= {"unroll": self.unroll, "memory": self.memory}
             return while_loop(*args, **options)
+        if self.function == "lax.while_loop":
+            return lax.while_loop(*args, **options)
         return self._scan(*args, **options)
 
     def _scan(
@@ -44,38 +57,31 @@ class Setting:
         length: int | None = None,
         reverse: bool = False,
         unroll: object = None,
-        _split_transpose: bool = False,
     ) -> tuple:
-        policy: Policy = getattr(jax.checkpoint_policies, self.policy) if self.policy else None
         if self.stock:
             if self.checkpoint:
+                policy = getattr(jax.checkpoint_policies, self.policy) if self.policy else None
                 f = jax.checkpoint(f, policy=policy, prevent_cse=self.prevent_cse)
+            if self.function == "Python loop":
+                return _python_loop(f, init, xs, length, reverse)
             return lax.scan(f, init, xs, length, reverse, self.unroll)
-        return scan(
-            f,
-            init,
-            xs,
-            length,
-            reverse,
-            self.unroll,
-            checkpoint=self.checkpoint,
-            slots=self.slots,
-            block=self.block,
-            policy=policy,
-            memory=self.memory,
-            hoist=self.hoist,
-        )
+        return scan(f, init, xs, length, reverse, self.unroll, memory=self.memory, hoist=self.hoist)
 
     @property
     def stock(self) -> bool:
         """Whether it needs JAX alone."""
-        return self.function == "lax.scan"
+        return not self.function.startswith("loopcost")
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        is_written_out = self.function == "Python loop"
+        return not self.stock, is_written_out, bool(self.checkpoint), len(self.options), self.unroll
 
     @property
     def family(self) -> str:
         if self.checkpoint is None:
             return self.function
-        return "jax.checkpoint" if self.stock else f"loopcost {self.checkpoint}"
+        return "jax.checkpoint" if self.function == "lax.scan" else f"checkpointed {self.function}"
 
     @property
     def options(self) -> dict[str, int | str]:
@@ -87,19 +93,28 @@ class Setting:
     def name(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.options.items())])
 
-    def code(self, arguments: str = "init, xs") -> str:
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def body(self) -> str:
+        """As source text."""
+        if self.function.endswith("while_loop"):
+            return "cond, body"
+        policy = f", policy=jax.checkpoint_policies.{self.policy}" if self.policy else ""
+        merging = "" if self.prevent_cse else ", prevent_cse=False"
+        return f"jax.checkpoint(f{policy}{merging})" if self.checkpoint else "f"
+
+    def code(self, arguments: str, is_batched: bool) -> str:
         """The call, as source text. `arguments` follow the body."""
-        words = {name: f"{name}={value}" for name, value in self.options.items()}
-        if self.policy:
-            words["policy"] = f"policy=jax.checkpoint_policies.{self.policy}"
-        function, body, named = str(self.function), "f", []
-        if self.function == "loopcost.while_loop":
-            body = "cond, body"
-        elif self.stock:
-            function = "jax.lax.scan"
-            inner = [words.pop(name) for name in ("policy", "prevent_cse") if name in words]
-            if self.checkpoint:
-                body = f"jax.checkpoint({', '.join(['f', *inner])})"
-        elif self.checkpoint:
-            named = [f'checkpoint="{self.checkpoint}"']
-        return f"{function}({', '.join([body, arguments, *named, *words.values()])})"
+        own = ("unroll", "memory", "hoist")
+        words = {name: f"{name}={value}" for name, value in self.options.items() if name in own}
+        if self.memory and is_batched:  # Pasted inside the `vmap`, it would be for each element.
+            words["memory"] += " // batch_size"
+        function = f"jax.{self.function}" if self.stock else self.function
+        return f"{function}({', '.join([self.body, arguments, *words.values()])})"
+
+
+PLAIN, STOCK, PYTHON = Setting("lax.scan"), Setting("lax.scan", "step"), Setting("Python loop")
+DEFAULT, HOISTED = Setting(), Setting(hoist=True)
+LAX_WHILE, WHILE = Setting("lax.while_loop"), Setting("loopcost.while_loop")

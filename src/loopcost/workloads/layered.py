@@ -126,19 +126,30 @@ def _initial_model(width: int, layers: int) -> LayeredTransformer:
     return eqx.filter_jit(LayeredTransformer)(width, layers, jax.random.key(0))
 
 
-def training(shape: Shape, mesh: Mesh | None = None, cond: bool = True) -> Loop:
-    """A whole AdamW step. Without `cond`, a `where` picks what a layer attends to."""
+def loss_and_arguments(
+    shape: Shape, mesh: Mesh | None = None, cond: bool = True
+) -> tuple[Loss, tuple[object, ...]]:
+    """`loss(scan, layer_scan, weights, tokens)`, and the arguments of an AdamW step."""
     weights, structure = eqx.partition(_initial_model(shape.width, shape.layers), eqx.is_array)
     weights, tokens = transformer.placed(weights, shape, mesh)
+
+    def loss(
+        scan: Scan, layer_scan: Scan, weights: LayeredTransformer, tokens: jax.Array
+    ) -> jax.Array:
+        model = eqx.combine(transformer.computing_in(shape.dtype, weights), structure)
+        logits = model(tokens[:, :-1], shape.n, scan, layer_scan, cond)
+        return transformer.next_token_loss(logits, tokens)
+
+    return loss, (weights, jax.jit(transformer.OPTIMIZER.init)(weights), tokens)
+
+
+def training(shape: Shape, mesh: Mesh | None = None, cond: bool = True) -> Loop:
+    """A whole AdamW step. Without `cond`, a `where` picks what a layer attends to."""
+    loss, args = loss_and_arguments(shape, mesh, cond)
 
     def make_step(
         scan: Scan, layer_scan: Scan = lax.scan, rewrite: Callable[[Loss], Loss] = lambda f: f
     ) -> Callable[..., tuple]:
-        def loss(weights: LayeredTransformer, tokens: jax.Array) -> jax.Array:
-            model = eqx.combine(transformer.computing_in(shape.dtype, weights), structure)
-            logits = model(tokens[:, :-1], shape.n, scan, layer_scan, cond)
-            return transformer.next_token_loss(logits, tokens)
+        return transformer.adamw_step(rewrite(functools.partial(loss, scan, layer_scan)))
 
-        return transformer.adamw_step(rewrite(loss))
-
-    return Loop(make_step, (weights, jax.jit(transformer.OPTIMIZER.init)(weights), tokens))
+    return Loop(make_step, args)

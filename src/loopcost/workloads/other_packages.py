@@ -16,7 +16,10 @@ def require(package: str) -> None:
     """Import it now, so that no build's time includes that."""
     if importlib.util.find_spec(package.partition(".")[0]) is None:
         raise NotImplementedError(f"{package} is not installed")
+    precision = jax.config.jax_default_matmul_precision
     importlib.import_module(package)
+    # dynamax sets this for the whole process, which would change every later point's program.
+    jax.config.update("jax_default_matmul_precision", precision)
 
 
 def dynamax_loss(model: Pair, readings: jax.Array) -> jax.Array:

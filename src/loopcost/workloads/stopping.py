@@ -60,6 +60,13 @@ def adaptive_ode(bound: int, share: float, width: int = 128) -> Loop:
 
 
 def fixed_point(bound: int, share: float, width: int = 128, batch: int = 8) -> Loop:
+    loss, args = fixed_point_loss(bound, share, width, batch)
+    return gradient_of(loss, *args, has_aux=True)
+
+
+def fixed_point_loss(
+    bound: int, share: float, width: int, batch: int
+) -> tuple[Callable[..., tuple], tuple[jax.Array, ...]]:
     """A damped iteration towards z = tanh(zW + x), until it has all but stopped moving.
 
     The damping is set by the bound, and the tolerance by the share of it to be taken.
@@ -80,4 +87,4 @@ def fixed_point(bound: int, share: float, width: int = 128, batch: int = 8) -> L
 
     weights = random_array(0, width, width, scale=0.3 / width**0.5)
     tolerance = jnp.exp(jnp.float32(-4 * share))
-    return gradient_of(loss, weights, random_array(1, batch, width), tolerance, has_aux=True)
+    return loss, (weights, random_array(1, batch, width), tolerance)

@@ -12,6 +12,10 @@ _SYMBOLIC_SIZE = 128
 """What a symbolic dimension counts as, where sizes are only compared."""
 
 
+for_a_card = jax.make_user_context(False)
+"""True while tracing for a card that is not there, on a mesh that cannot say so."""
+
+
 def differentiable(array_or_aval: Any) -> bool:
     return bool(jnp.issubdtype(getattr(array_or_aval, "dtype", int), jnp.inexact))
 
@@ -84,6 +88,8 @@ def on_host(value: jax.Array) -> bool:
 
 def tracing_for_a_cpu() -> bool:
     """A mesh names the device that it is for, which under `explain` is not one that is here."""
+    if for_a_card.value:
+        return False
     if device := jax.sharding.get_abstract_mesh().abstract_device:
         return bool(device.device_kind == "cpu")
     chosen = jax.config.values["jax_default_device"] or jax.default_backend()

@@ -19,8 +19,8 @@ Name = Literal[
     "scatter",
 ]
 PLATFORMS = ("cpu", "cuda")
-MOST_IN_A_SMALL_BATCH = 8
-"""Past this a library's call is shared by so many matrices that only the arithmetic counts."""
+MOST_WORK_ALONE = 16**3
+"""In a batch with more, as of nine 8 by 8 matrices, a call is a small part of the time."""
 
 
 class Operation(NamedTuple):
@@ -40,7 +40,7 @@ _CPU: dict[Name, Largest] = {
     "product": Largest(16, 8),
     "product with a vector": Largest(8, 8),
     "Cholesky": Largest(8, 6),
-    "triangular solve": Largest(12, 6),
+    "triangular solve": Largest(8, 6),
     "LU": Largest(8, 6),
     "QR": Largest(12, 6),
     "sort": Largest(8, 8),
@@ -54,5 +54,5 @@ _GPU: dict[Name, Largest] = dict.fromkeys(_CPU, Largest(4, 4))
 def gains(operation: Operation, platform: str) -> bool:
     on_a_cpu = _CPU if jax.__version_info__ >= (0, 12, 1) else _OLDER_CPU
     largest = (on_a_cpu if platform == "cpu" else _GPU)[operation.name]
-    is_alone = operation.batch <= MOST_IN_A_SMALL_BATCH
+    is_alone = operation.batch * operation.size**3 <= MOST_WORK_ALONE
     return operation.size <= (largest.alone if is_alone else largest.in_a_batch)

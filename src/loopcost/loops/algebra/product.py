@@ -14,6 +14,11 @@ Axes = tuple[Sequence[int], Sequence[int]]
 """Of the left operand, and of the right one."""
 
 
+MOST_FUSED_TERMS = 8
+"""A longer sum is kept apart from what reads it. Fused with a `tanh`, one of 12 terms takes
+twice as long."""
+
+
 class Sizes(NamedTuple):
     batch: int
     rows: int
@@ -49,4 +54,6 @@ def product(
     right = lax.expand_dims(right, range(first_row, first_row + len(rows)))
     # Not `(left * right).sum(0)`: XLA hands a large reduction to a library, which ends the kernel.
     total = functools.reduce(operator.add, (a * b for a, b in zip(left, right, strict=True)))
+    if len(left) > MOST_FUSED_TERMS:
+        total = lax.optimization_barrier(total)
     return [total.astype(dtype)]

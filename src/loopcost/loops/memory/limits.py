@@ -22,7 +22,8 @@ INNER_SHARES = (1 / 2, 1 / 8, 0)
 
 
 class LimitTooLowError(ValueError):
-    pass
+    least: int
+    """The lowest limit that would be accepted."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,12 @@ class Limit:
         return math.ceil(total / self.batch)
 
     def too_low(self, function: str, least: int, remark: str = "") -> LimitTooLowError:
-        return LimitTooLowError(
+        error = LimitTooLowError(
             f"{function} cannot keep this gradient within memory={self.bytes:,} bytes{remark}; "
             f"the least that it can meet is {self.for_one(least):,} bytes"
         )
+        error.least = self.for_one(least)
+        return error
 
 
 class Plans(Protocol[Plan]):

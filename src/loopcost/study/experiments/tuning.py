@@ -1,101 +1,86 @@
-"""`tune`'s advice, with and without a tight memory limit, scored by an exhaustive search."""
+"""`tune`'s advice at three limits, with and without timing, scored by an exhaustive search."""
 
+import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict
+from functools import partial
 
 from loopcost.measure.agreement import AgreesWithFirst
+from loopcost.measure.bench import Entry
 from loopcost.measure.records import Record
-from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Job, Jobs, Staged, Timings
-from loopcost.study.experiments._scans import scans, workload
-from loopcost.study.experiments._transformers import one_block_size
-from loopcost.study.experiments.small_loops import LENGTHS, usual_length
 from loopcost.study.plan import Plan, Point
-from loopcost.tuning.advice import Advice
-from loopcost.tuning.candidates import DEFAULT, HOISTED, PLAIN, STOCK
+from loopcost.tuning import problem
+from loopcost.tuning.proposals import Proposals, schedules
 from loopcost.tuning.search import tune
 from loopcost.tuning.setting import Setting
+from loopcost.tuning.verifiers import OnThisDevice
+from loopcost.workloads.whole_steps import HOST_DEVICES, WHOLE_STEPS, WholeStep
 
-FREE, LIMITED = "advice", "advice within a limit"
-TIGHT = {"row_updates": 1.5, "scalar_map": 1.0}
-"""The limit over plain scan's memory, for the loops that checkpoints cannot take to a quarter."""
+RANGE = "range of memory"
+SPARE = 1.2
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    for loop in plan.pick(["scalar_map"], ["row_updates"], list(LENGTHS)):
-        yield Point(
-            {
-                "loop": loop,
-                "n": usual_length(loop),
-                "budget": plan.pick(1, 8, 20 if plan.gpu else 60),
-                "exhaustive": plan.full and not plan.gpu,
-            },
-            side_by_side=True,
-        )
-    if plan.full and not plan.gpu:
-        yield Point(
-            {
-                "loop": "transformer",
-                "n": 6,
-                **one_block_size(plan, cpu_batch=2),
-                "budget": 60,
-                "exhaustive": True,
-            },
-            side_by_side=True,
-        )
+    """A card's time is short, and a mesh of host devices would not be on it."""
+    for loop in WHOLE_STEPS if plan.full and not plan.gpu else ():
+        env = {"JAX_NUM_CPU_DEVICES": str(HOST_DEVICES)} if loop.startswith("sharded") else {}
+        yield Point({"loop": loop, "budget": 60}, env=env, side_by_side=True)
 
 
-def grid(n: int) -> list[Setting]:
-    """Every schedule with every unroll or block up to 8, `lax.scan` up to 16, and stock recipes."""
-    factors = sorted({min(k, n) for k in (2, 4, 8)})
-    settings = [replace(PLAIN, unroll=k) for k in sorted({min(k, n) for k in (1, 2, 4, 8, 16)})]
-    settings += [STOCK, replace(STOCK, unroll=min(4, n)), replace(STOCK, policy="dots_saveable")]
-    settings += [DEFAULT, HOISTED]
-    for schedule in ("step", "nested", "binomial"):
-        named = Setting(checkpoint=schedule)
-        settings += [named, replace(named, policy="dots_saveable")]
-        settings += [
-            s for k in factors for s in (replace(named, unroll=k), replace(named, block=k))
-        ]
-    return settings
-
-
-def _record(advice: Advice) -> Record:
-    best = advice.best
+def _advice(whole: WholeStep, limit: int, budget: float) -> Record:
+    advice = tune(
+        whole.loss, *whole.args, step=whole.step, memory=limit, budget=budget, progress=False
+    )
+    best, sizes = advice.best, [candidate.temp_bytes or 0 for candidate in advice.candidates]
     facts = {
-        "limit_bytes": advice.limit_bytes,
+        "limit_bytes": limit,
+        "is_timed": advice.is_timed,
         "elapsed_s": advice.elapsed_s,
-        "plain_bytes": advice.candidates[0].temp_bytes,
-        "tried": len(advice.candidates),
+        "plain_bytes": sizes[0],
+        "least_bytes": min(filter(None, sizes)),
+        "tried": len(sizes),
         "pick": best and best.setting.name,
         "setting": best and asdict(best.setting),
-        "code": best and best.code,
         "verdict": advice.verdict,
-        "diagnosis": advice.diagnosis,
     }
     return Record("", temp_bytes=best.temp_bytes if best else None, facts=facts)
 
 
-def work(plan: Plan, budget: float, exhaustive: bool, **size: Any) -> Staged:
-    loop = workload(**size)
+def _every_plan(asked: problem.Problem) -> list[problem.Plan]:
+    """Every mix of schedules, every `memory=`, and for one loop each schedule's refinements."""
+    proposals = Proposals(asked, OnThisDevice(asked, None).estimate)
+    offered = map(schedules, asked.sites, asked.plain.settings)
+    mixes = [problem.Plan(settings) for settings in itertools.product(*offered)]
+    to_refine = mixes if len(asked.sites) == 1 else []
+    refined = [plan for mix in to_refine for plan in proposals.refinements(mix, can_time=True)]
+    return [*mixes, *proposals.ladder, *refined]
 
-    def advice(label: str, limit: float | None) -> Jobs:
-        def run() -> Record:
-            return _record(
-                tune(loop.make_step, *loop.args, memory=limit, budget=budget, progress=False)
-            )
 
-        return Jobs({label: Job(run)}, alone=True)
+def work(plan: Plan, loop: str, budget: float) -> Staged:
+    whole = WHOLE_STEPS[loop]()
 
-    def within_a_limit(free: Mapping[str, Record]) -> Staged:
-        limit = TIGHT.get(size["loop"], 0.25) * (free[FREE].facts.get("plain_bytes") or 0)
-        return Staged(advice(LIMITED, limit), lambda limited: scored(free[FREE], limited[LIMITED]))
+    def at_three_limits(found: Mapping[str, Record]) -> Staged:
+        plain, least = (found[RANGE].facts[name] for name in ("plain_bytes", "least_bytes"))
+        limits = {"ample": SPARE * plain, "middle": (plain * least) ** 0.5, "tight": SPARE * least}
+        jobs = {
+            f"advice, {name}, budget={seconds:g}": Job(partial(_advice, whole, int(limit), seconds))
+            for name, limit in limits.items()
+            for seconds in (0, budget)
+        }
+        return Staged(Jobs(jobs, alone=True), scored)
 
-    def scored(*advised: Record) -> Timings:
-        picks = [Setting(**r.facts["setting"]) for r in advised if r.facts.get("setting")]
-        settings = [PLAIN, *picks, *(grid(size["n"]) if exhaustive else [])]
-        variants = [Variant(setting.family, **setting.options) for setting in settings]
-        return Timings(scans(loop, variants, AgreesWithFirst(size.get("dtype"))))
+    def scored(found: Mapping[str, Record]) -> Timings:
+        asked = problem.Problem(whole.loss, whole.step, whole.args)
+        picks = [
+            problem.Plan(tuple(Setting(**s) for s in stored["settings"]), stored["is_fused"])
+            for record in found.values()
+            if (stored := record.facts.get("setting"))
+        ]
+        check = AgreesWithFirst(view=whole.view)
+        plans = [*_every_plan(asked), *picks]
+        entries = {p.name: Entry(asked.step(p), whole.args, check) for p in plans}
+        return Timings(entries, more_rounds=2)
 
-    return Staged(advice(FREE, None), within_a_limit)
+    # With a limit that nothing meets, it says what the least is.
+    return Staged(Jobs({RANGE: Job(partial(_advice, whole, 1, 0))}, alone=True), at_three_limits)
