@@ -42,7 +42,7 @@ test: .venv-test/ready
 	$(TOOLS)/mypy
 	$(TOOLS)/pytest -n 2 --dist worksteal
 	JAX_REMAT3=1 $(TOOLS)/pytest -n 2 --dist worksteal $(MEMORY_TESTS)
-	JAX_PLATFORMS=cpu PATH="$(CURDIR)/$(TOOLS):$$PATH" pytest -n 2 --dist loadscope --nbval --nbval-current-env notebooks
+	$(TOOLS)/loopcost check --jobs 2 notebooks
 
 test-versions: $(OLDER_JAX:%=.venv-jax-%/ready) $(NEWER_JAX:%=.venv-newer-%/ready)
 	$(foreach version,$(OLDER_JAX),.venv-jax-$(version)/$(LIBRARY_TESTS) &&) true

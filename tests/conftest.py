@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+from itertools import groupby
 
 import pytest
 
@@ -25,6 +26,19 @@ if importlib.util.find_spec("hypothesis"):
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", metavar="I/N", help="of each test's cases, run every Nth from I")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The other versions of JAX share a test's cases among them. Each runs at least one."""
+    if not (share := config.getoption("--cases")):
+        return
+    start, step = map(int, share.split("/"))
+    tests = [list(cases) for _, cases in groupby(items, lambda item: item.nodeid.partition("[")[0])]
+    items[:] = [item for cases in tests for item in cases[start % len(cases) :: step]]
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import Field, fields
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -16,8 +17,11 @@ from rich.console import Console
 import loopcost
 from loopcost import shipped
 from loopcost.measure import store
+from loopcost.measure.progress import reporter
+from loopcost.study import checking
 from loopcost.study.parameters import Parameters
 from loopcost.study.running import retracing, runner
+from loopcost.study.running.schedule import experiment_names
 
 app = typer.Typer(
     help="What loops cost in JAX: run the study, or read its results.",
@@ -32,6 +36,7 @@ QUICK_BUDGET_S = 360
 
 
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. By default, out.")]
+Only = Annotated[list[str] | None, typer.Option(help="An experiment. May be repeated.")]
 Retry = Annotated[bool, typer.Option("--retry", help="Measure failed points again.")]
 Afresh = Annotated[bool, typer.Option("--afresh", help="Set aside a run that cannot be resumed.")]
 
@@ -80,6 +85,11 @@ def _folder(out: Path | None) -> Path:
     return (out or Path("out")).expanduser()
 
 
+def _chosen(parameters: Parameters, only: list[str] | None) -> list[str]:
+    """The experiments that were named. With none, `measure` takes them all."""
+    return [*(["own_loop"] if parameters.loop else []), *(only or [])]
+
+
 def _write_report(folders: list[Path], out: Path) -> None:
     from loopcost.study.report import build
 
@@ -123,7 +133,7 @@ def run(
 def measure(
     parameters: Parameters,
     out: Out = None,
-    only: Annotated[list[str] | None, typer.Option(help="An experiment. May be repeated.")] = None,
+    only: Only = None,
     budget: Annotated[float, typer.Option(help="Stop within this many seconds.")] = math.inf,
     headline: Annotated[bool, typer.Option(help="Only the two threads' four curves.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the points.")] = False,
@@ -133,7 +143,9 @@ def measure(
 ) -> None:
     """Measure into OUT, most important points first. Run it again to resume."""
     if dry_run:
-        for i, task in enumerate(runner.dry_run(parameters, only or (), headline, card), 1):
+        for i, task in enumerate(
+            runner.dry_run(parameters, _chosen(parameters, only), headline, card), 1
+        ):
             priority = task.point.priority.name.lower().replace("_", " ")
             line = f"{i:3} {priority:13} {task}"
             if variants := task.point.params.get("variants"):
@@ -145,7 +157,7 @@ def measure(
         runner.measure(
             _folder(out),
             parameters,
-            only or (),
+            _chosen(parameters, only),
             budget,
             headline,
             console.print,
@@ -177,13 +189,60 @@ def publish() -> None:
         publish.publish(console.print)
 
 
-@app.command()
-def compare(base: Path, new: Path) -> None:
-    """Set two runs side by side. Exits with 1 on a regression, and 2 if they cannot be compared."""
-    from loopcost.measure.comparison import Comparison
+class Format(StrEnum):
+    TEXT, MARKDOWN, JSON = "text", "markdown", "json"
 
+
+@app.command()
+@_taking_parameters
+def compare(
+    parameters: Parameters,
+    runs: Annotated[list[Path] | None, typer.Argument(help="BASE and NEW, if stored.")] = None,
+    python: Annotated[list[str] | None, typer.Option(help="The old one, then the new.")] = None,
+    only: Only = None,
+    slower: Annotated[float, typer.Option(help="The per cent more time that fails.")] = 5,
+    memory: Annotated[float, typer.Option(help="The per cent more memory that fails.")] = 1,
+    pairs: Annotated[int, typer.Option(help="The pairs of processes to start with.")] = 3,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TEXT,
+) -> None:
+    """Compare two Pythons, or two runs. Exits with 1 on a regression, and 2 if it cannot tell."""
+    from loopcost.measure.comparison import Thresholds
+    from loopcost.study.analysis import stored
+    from loopcost.study.guard import live
+
+    thresholds, chosen = Thresholds(slower, memory), _chosen(parameters, only)
+    match runs or [], python or []:
+        case [base, new], [] if not chosen:
+            found = stored.compare(stored.runs_in(base), stored.runs_in(new), thresholds)
+        case [], [old, newer] if chosen:
+            sides = live.Environment.at(old), live.Environment.at(newer)
+            guard = live.Guard(*sides, parameters, thresholds, pairs, reporter(True))
+            found = guard.compare(experiment_names(chosen))
+        case _:
+            raise ValueError(
+                "give two stored runs, or --python twice with --loop FILE.py:NAME or --only NAME"
+            )
+    if form == Format.TEXT:
+        console.print(found, width=None if console.is_terminal else 200)
+    else:
+        typer.echo(found.as_json() if form == Format.JSON else found.as_markdown())
+    raise typer.Exit(1 if found.regressions else 0)
+
+
+@app.command()
+def copy(folder: Annotated[Path, typer.Argument()] = Path()) -> None:
+    """Copy the notebooks and the examples into a folder. No file is replaced."""
     with _plain_errors():
-        runs = store.read_runs(base, new)
-        comparison = Comparison(runs[0], runs[-1])
-    console.print(comparison)
-    raise typer.Exit(1 if comparison.regressions else 0)
+        for line in checking.copy(folder.expanduser()):
+            console.print(line)
+
+
+@app.command()
+def check(
+    notebooks: Annotated[list[Path], typer.Argument(help="Notebooks, or folders of them.")],
+    jobs: Annotated[int, typer.Option(help="How many at once. It needs pytest-xdist.")] = 1,
+) -> None:
+    """Run notebooks again under nbval, and fail if a result differs. No speed is checked."""
+    with _plain_errors():
+        side_by_side = ["-n", str(jobs), "--dist", "loadscope"] if jobs > 1 else []
+        raise typer.Exit(checking.check(notebooks, side_by_side))

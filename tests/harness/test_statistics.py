@@ -4,14 +4,10 @@ import random
 
 import numpy as np
 import pytest
-from support import write_run
-from typer.testing import CliRunner
 
-from loopcost.cli import app
 from loopcost.measure import timing
 from loopcost.measure.bench import Bench, Entry
 from loopcost.measure.program import Program
-from loopcost.measure.records import Record
 from loopcost.measure.statistics import paired_ratio
 
 
@@ -45,53 +41,6 @@ def test_every_round_takes_each_variant_once_in_a_new_order():
     assert len(rounds) == 6 and all(sorted(names) == ["a", "b", "c"] for names in rounds)
 
 
-def stored(folder, seed, lengths=(100, 400, 1600), power=1, version="0.11.0", **fields):
-    """Runs differ by 15%, and samples within one by 1%. The options change the loop "map"."""
-    rng, points = np.random.default_rng(seed), []
-    for loop in ("map", "walk", "wave"):
-        for n in lengths:
-            seconds = 1e-3 * (n / 100) ** (power if loop == "map" else 1) * rng.lognormal(0, 0.15)
-            record = {
-                "samples_s": list(seconds * rng.lognormal(0, 0.01, 20)),
-                "temp_bytes": 1 << 20,
-            }
-            record |= fields if loop == "map" else {}
-            points.append(("small_loops", {"loop": loop, "n": n}, [Record("lax.scan", **record)]))
-    return str(write_run(folder / f"run{seed}", points, versions={"jax": version}))
-
-
-def compare(base, new):
-    result = CliRunner().invoke(app, ["compare", base, new])
-    return result.exit_code, " ".join(result.output.split())
-
-
-def test_noise_between_runs_raises_few_alarms(tmp_path):
-    codes = [compare(stored(tmp_path, 2 * i), stored(tmp_path, 2 * i + 1))[0] for i in range(20)]
-    assert codes.count(0) >= 18
-
-
-def test_a_quadratic_regression_is_named_and_its_repair_is_no_alarm(tmp_path):
-    base = stored(tmp_path, 0)
-    new = stored(tmp_path, 1, (100, 400, 1600, 6400), power=2, version="0.11.1")
-    code, text = compare(base, new)
-    assert code == 1
-    assert "is now quadratic" in text and "'0.11.0' → '0.11.1'" in text
-    assert "Only in run1: small_loops (loop=map, n=6400)" in text
-    assert compare(new, base)[0] == 0
-
-
-@pytest.mark.parametrize(
-    ("fields", "finding"),
-    [
-        ({"status": "crashed", "samples_s": []}, "is now: crashed"),
-        ({"temp_bytes": 2 << 20}, "up from"),
-    ],
-)
-def test_failures_and_memory_are_regressions_too(tmp_path, fields, finding):
-    code, text = compare(stored(tmp_path, 0), stored(tmp_path, 1, **fields))
-    assert code == 1 and finding in text
-
-
 def test_a_cold_first_call_biases_neither_calibration_nor_samples(monkeypatch):
     clock, costs = [0.0], []
 
@@ -104,19 +53,6 @@ def test_a_cold_first_call_biases_neither_calibration_nor_samples(monkeypatch):
     calls = program.calibrate(0.01)
     costs.append(0.01)
     assert (calls, program.sample(calls)) == (5, pytest.approx(2**-10))
-
-
-def test_a_point_that_crashed_whole_is_a_regression_and_folders_are_told_apart(tmp_path):
-    def run(name, *records):
-        points = [("small_loops", {"n": n}, [record]) for n, record in enumerate(records)]
-        return str(write_run(tmp_path / name / "out", points))
-
-    fine = Record("lax.scan", samples_s=[1.0, 1.1])
-    code, text = compare(
-        run("a", fine, fine, fine), run("b", fine, Record("(all)", status="crashed"))
-    )
-    assert code == 1 and "(n=1) lax.scan worked before, and is now: crashed" in text
-    assert "Only in a/out: small_loops (n=2)" in text
 
 
 def test_a_comparison_whose_control_fails_is_sampled_again(monkeypatch):

@@ -11,8 +11,8 @@ import pytest
 from support import ROOT
 
 from loopcost.study.analysis import evidence, predictions, select, standings
-from loopcost.study.display import captions, missing, plots, show
-from loopcost.study.report import page
+from loopcost.study.display import captions, chart, missing, show
+from loopcost.study.report import page, publish
 
 FULL = ROOT / "results/cpu-jax-0.12.1"
 MARKUP = "<script>alert(1)</script> [a](https://b.c) ![a](b) `a` **a** | $\\a$"
@@ -40,27 +40,28 @@ def render(results, folder, monkeypatch):
         data = {k: b64encode(v).decode() if isinstance(v, bytes) else v for k, v in data.items()}
         outputs.append(nbformat.v4.new_output("display_data", data, metadata=metadata))
 
-    def savefig(figure, file, **_):
+    def saved(self, figure, form):
         assert not [ax for ax in figure.axes if "nan" in ax.get_ylabel().split()]
-        file.write(b"png")
+        return form.encode()
 
-    for module in (show, plots):
+    for module in (show, chart):
         monkeypatch.setattr(module, "display", display)
-    monkeypatch.setattr(plots.Figure, "savefig", savefig)
+    monkeypatch.setattr(chart.Chart, "_saved", saved)
     monkeypatch.setattr("loopcost.study.notebook.results", lambda *_, **__: results)
     for chapter in page.CHAPTERS:
         notebook, names = nbformat.read(ROOT / "notebooks" / f"{chapter}.ipynb", 4), {}
+        notices = missing.Notices()
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             tags, outputs[:] = cell.metadata.get("tags", []), []
             if "live" not in tags:
-                with missing.told():
+                with notices.told():
                     exec(cell.source, names)
-                assert outputs or {"parameters", "setup", "quiet"} & set(tags), cell.source
+                    assert outputs or {"parameters", "setup", "quiet"} & set(tags), cell.source
             cell.outputs = list(outputs)
         nbformat.write(notebook, folder / f"{chapter}.ipynb")
     rendered = page.render(folder)
     assert headings(rendered.html) == headings((ROOT / "docs/index.html").read_text())
-    text = re.sub(r"(?s)<(pre|style).*?</\1>|<img[^>]*>", "", rendered.html)
+    text = re.sub(r"(?s)<(pre|style).*?</\1>|<(img|source|a download)[^>]*>", "", rendered.html)
     assert not re.search(r"\b(nan|inf|None)\b", text), re.findall(
         r".{80}\b(?:nan|inf|None)\b", text
     )
@@ -140,10 +141,10 @@ def test_a_failed_baseline_or_variant_is_told_where_its_figure_would_be(
                 if name in records[place]
             }
             records[place] = kept | {"status": "timed out", "detail": "not done within 90 s"}
-        return [] if point["experiment"] in ("harness", "tuning") else [point]
+        return [] if point["experiment"] in ("harness", "tuning", "guard") else [point]
 
     text, figures = render(altered(tmp_path, broken), tmp_path, monkeypatch)
-    what = ["Not shown or checked: Python loop", "Left out: fori_loop"][place]
+    what = ["Not shown: Python loop", "Left out: fori_loop"][place]
     assert re.search(what + r" at T=\d+[^<]*timed out \(not done within 90 s\)", text)
     assert ("pallas-slowdown-by-length.png" in figures) == bool(place)
 
@@ -156,7 +157,7 @@ def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
     results = altered(tmp_path, two_widths, platform="tpu", device="TPU v5")
     text, _ = render(results, tmp_path, monkeypatch)
     assert "width 96," in text and "width 256," in text and "Measured on TPU v5" in text
-    assert "on a CPU," not in text and "Not shown or checked: these runs did not measure" in text
+    assert "on a CPU," not in text and "what these runs did not measure is not shown" in text
 
 
 def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
@@ -174,6 +175,8 @@ def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
     text, _ = render(altered(tmp_path, slow_library), tmp_path, monkeypatch)
     denied = re.findall(r"Not so in this run.</strong> (\w+ \w+)", text)
     assert {"At T", "At the", "Its median", "At worst"} <= set(denied)
+    with pytest.raises(ValueError, match=r"(?s)contradict the prose.*halting.ipynb: .*At worst"):
+        publish.require_true_prose(tmp_path)
 
 
 @cache

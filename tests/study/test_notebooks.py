@@ -1,6 +1,7 @@
 """The notebooks, run by plain papermill from another folder."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -19,9 +20,19 @@ def papermill(name, folder, *options, **parameters):
     return python("-m", "papermill", path, "out.ipynb", *options, *flags, cwd=folder)
 
 
-def figures(folder):
+def outputs(folder):
     cells = json.loads((folder / "out.ipynb").read_text())["cells"]
-    return {o["metadata"].get("name") for c in cells for o in c.get("outputs", []) if "data" in o}
+    return [output for cell in cells for output in cell.get("outputs", []) if "data" in output]
+
+
+def figures(folder):
+    """In order, each with its files."""
+    drawn = (output["metadata"] for output in outputs(folder) if "files" in output["metadata"])
+    return {metadata["name"]: metadata["files"] for metadata in drawn}
+
+
+def said(folder):
+    return "\n".join("".join(output["data"].get("text/markdown", "")) for output in outputs(folder))
 
 
 def test_lists_given_as_text_are_measured_into_a_folder_named_like_a_number(tmp_path):
@@ -42,16 +53,20 @@ def test_lists_given_as_text_are_measured_into_a_folder_named_like_a_number(tmp_
     assert "T=384" in (tmp_path / "out.ipynb").read_text()
 
 
-def test_the_readers_own_transformer(tmp_path):
-    done = papermill(
-        "universal_transformer", tmp_path, profile="smoke", layers=2, width=24, length=12, batch=3
-    )
+def test_the_readers_own_transformer_and_scan(tmp_path):
+    sizes = {"layers": 2, "width": 24, "length": 12, "batch": 3, "sizes": 2}
+    variant = f"{ROOT}/examples/my_scan.py:saving_products"
+    done = papermill("universal_transformer", tmp_path, profile="smoke", variant=variant, **sizes)
     assert done.returncode == 0, done.stderr
     table = loopcost.results(*(tmp_path / "out").iterdir())
-    assert table[
-        ["layers", "width", "length", "batch", "status"]
-    ].drop_duplicates().values.tolist() == [[2, 24, 12, 3, "ok"]]
-    assert {"transformer-slowdown-by-depth", "transformer-by-unroll"} <= figures(tmp_path)
+    shapes = table[["layers", "width", "length", "batch", "status"]].drop_duplicates()
+    assert shapes.values.tolist() == [[2, 24, 12, 3, "ok"]]
+    assert "yours: saving_products unroll=2" in set(table.variant)
+    shown = figures(tmp_path)
+    assert list(shown)[:2] == ["your-variant-by-depth", "your-variant-by-unroll"]
+    for name in ("transformer-slowdown-by-depth", "transformer-by-unroll"):
+        assert "yours: saving_products" in shown[name]["csv"]
+    assert "def saving_products" in said(tmp_path)
 
 
 def test_showing_a_stored_run_starts_no_worker_and_changes_no_file(tmp_path):
@@ -84,12 +99,24 @@ def test_the_halting_chapter_at_the_readers_sizes(tmp_path):
     assert "halting-by-steps" in figures(tmp_path)
 
 
-def test_the_readers_own_kernel(tmp_path):
-    done = papermill(
-        "pallas_loop", tmp_path, profile="smoke", kernel=f"{ROOT}/examples/my_kernel.py:build"
-    )
+def test_the_readers_own_kernel_comes_first_and_its_notebook_passes_nbval(tmp_path):
+    shutil.copy(ROOT / "examples/my_kernel.py", tmp_path)
+    done = papermill("pallas_loop", tmp_path, profile="smoke", kernel="my_kernel.py:build")
     assert done.returncode == 0, done.stderr
-    assert {"your-kernel-by-length", "your-kernel-by-unroll"} <= figures(tmp_path)
+    assert list(figures(tmp_path)) == ["your-kernel-by-length", "your-kernel-by-unroll"]
+    text = said(tmp_path)
+    assert "def build(loop, T)" in text and re.search(r"Your kernel, .*interpreted", text)
+    assert text.count("is not shown") == 1 and "`full` profile" in text and "Not shown" not in text
+
+    moved = tmp_path / "another checkout"
+    moved.mkdir()
+    for name in ("out", "out.ipynb", "my_kernel.py"):
+        shutil.move(tmp_path / name, moved)
+    notebook = (moved / "out.ipynb").read_text()
+    (moved / "wrong.ipynb").write_text(notebook.replace("closed form 136.0", "closed form 137.0"))
+    done = python("-m", "loopcost", "check", "out.ipynb", "wrong.ipynb", cwd=moved)
+    failed = re.findall(r"^FAILED (\w+)", done.stdout, re.M)
+    assert (done.returncode, failed) == (1, ["wrong"]), done.stdout
 
 
 def test_a_misspelt_parameter_in_a_windows_file_stops_at_once(tmp_path):
@@ -104,7 +131,7 @@ from __future__ import annotations
 import os
 os.environ["JAX_ENABLE_X64"] = "1"
 import dataclasses, pickle
-import jax.numpy as jnp
+import jax, jax.numpy as jnp
 from .sizes import STEPS
 
 @dataclasses.dataclass
@@ -114,7 +141,7 @@ class Config:
 def build():
     n = pickle.loads(pickle.dumps(Config(STEPS))).steps
     step = lambda h, _: (h + jnp.zeros(()).itemsize / 4, None)
-    return lambda scan: lambda x: scan(step, x, length=n), (2.0,)
+    return lambda x: jax.lax.scan(step, x, length=n)[0], (2.0,)
 """
 
 

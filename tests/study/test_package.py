@@ -13,7 +13,7 @@ from loopcost.study import fingerprint
 from loopcost.study.report import build
 
 
-def test_a_wheel_runs_the_smoke_study_from_an_empty_folder(tmp_path):
+def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     assert built.returncode == 0, built.stderr
     site, empty = tmp_path / "site", tmp_path / "empty"
@@ -21,19 +21,26 @@ def test_a_wheel_runs_the_smoke_study_from_an_empty_folder(tmp_path):
     (site / "jax").symlink_to(Path(jax.__file__).parent)  # Its neighbour in any real install.
     empty.mkdir()
 
-    done = python(
-        "-m", "loopcost", "run", "--profile", "smoke", "--out", "rep{v2}", cwd=empty, path=site
-    )
+    def loopcost(*words):
+        done = python("-m", "loopcost", *words, cwd=empty, path=site)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
-    assert done.returncode == 0, done.stderr
+    (empty / "examples").mkdir()
+    (empty / "examples/my_scan.py").write_text("mine")
+    assert "kept examples/my_scan.py" in loopcost("copy")
+    assert (empty / "notebooks/your_loop.ipynb").exists()
+    loop = "--loop", "examples/my_loop.py:build"
+    loopcost("measure", "--profile", "smoke", *loop, "--only", "small_loops", "--out", "rep{v2}")
+    html = Path(loopcost("report", "rep{v2}", "--out", "rep{v2}").splitlines()[-1]).read_text()
+
     results = store.read_points(empty / "rep{v2}")
+    assert {result.experiment for result in results} == {"own_loop", "small_loops"}
     assert {result.commit for result in results} == {None}, "the checkout was used"
     assert {record.status for result in results for record in result.records} == {"ok"}
-    html = Path(done.stdout.splitlines()[-1]).read_text()
     assert store.read_header(empty / "rep{v2}")["started"] in html and "nan×" not in html
-    curves = ["pallas-slowdown-by-length", "pallas-slowdown-by-unroll"]
-    curves += ["transformer-slowdown-by-depth", "transformer-by-unroll", "halting-by-steps"]
-    assert set(curves) <= {path.stem for path in (empty / "rep{v2}/figures").iterdir()}
+    for kind in ("png", "svg", "csv"):
+        assert (empty / f"rep{{v2}}/figures/small-loops-by-unroll.{kind}").exists()
 
     build.require_ours(empty / "rep{v2}")
     (empty / "rep{v2}/notebooks/methods.ipynb").write_text("my own edits")
@@ -70,7 +77,11 @@ def test_imports_have_no_circle():
 
 def test_the_side_that_runs_and_the_side_that_reads_meet_only_at_the_store():
     graph = import_graph()
-    runs = {file for file in graph if file.startswith(("study/running", "study/experiments"))}
+    runs = {
+        file
+        for file in graph
+        if file.startswith(("study/running", "study/experiments", "study/guard"))
+    }
     reads = {f for f in graph if f.startswith(("study/analysis", "study/display", "study/report"))}
 
     def reached(files):

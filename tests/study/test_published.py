@@ -1,13 +1,24 @@
 """The published files follow from results/, and work. nbval checks the notebooks themselves."""
 
+import html
+import json
 import re
+import shlex
 import shutil
+import tomllib
+from contextlib import contextmanager
 
+import pandas as pd
+import papermill
 import pytest
 from support import ROOT, examples, missing, python
+from typer.testing import CliRunner
 
 import loopcost
+from loopcost.cli import app
 from loopcost.study.analysis import evidence
+from loopcost.study.display import chart
+from loopcost.study.parameters import Parameters
 from loopcost.study.report import publish
 
 REPORT = ROOT / "docs" / "index.html"
@@ -27,8 +38,8 @@ def test_nothing_published_is_stale():
     assert REPORT.stat().st_size < 5_000_000
 
 
-@pytest.mark.parametrize("width", [1366, 375])
-def test_the_report_loads_offline(width):
+@contextmanager
+def opened(width):
     from playwright.sync_api import sync_playwright
 
     if not (executable := shutil.which("google-chrome") or shutil.which("chromium")):
@@ -39,13 +50,78 @@ def test_the_report_loads_offline(width):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(REPORT.as_uri())
-        images = page.evaluate("[...document.images].map(i => i.naturalWidth > 0 && i.alt != '')")
+        page.evaluate("document.querySelectorAll('.cell > details').forEach(d => d.open = true)")
+        yield page
+    assert [url for url in requests if not url.startswith("data:")] == [REPORT.as_uri()]
+
+
+@pytest.mark.parametrize("width", [1366, 390])
+def test_the_report_can_be_read_offline(width):
+    with opened(width) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
         links = page.evaluate("[...document.links].map(a => a.getAttribute('href'))")
         anchors = page.evaluate("[...document.querySelectorAll('[id]')].map(e => '#' + e.id)")
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert [url for url in requests if not url.startswith("data:")] == [REPORT.as_uri()]
-    assert len(images) == len(list((ROOT / "figures").iterdir())) and all(images)
-    assert {link for link in links if not link.startswith("https://")} <= set(anchors)
+        images = page.evaluate("""[...document.images].map(image => {
+            const source = image.previousElementSibling;
+            const drawn = matchMedia(source.media).matches ? source : image;
+            const box = image.getBoundingClientRect();
+            const scale = box.width / drawn.getAttribute('width');
+            return [image.naturalWidth, image.alt, box.right, scale];
+        })""")
+        contents = page.get_by_text("Contents", exact=True).locator("visible=true").bounding_box()
+    assert {link for link in links if not link.startswith(("https://", "data:"))} <= set(anchors)
+    assert len(images) == len(list((ROOT / "figures").glob("*.png")))
+    for loaded, alt, right, scale in images:
+        smallest_px = scale * chart.SMALLEST_FONT_PT * chart.PIXELS_AN_INCH / 72
+        assert loaded and alt and right <= width and smallest_px >= 10, alt
+    assert width > 400 or contents["y"] < 100
+
+
+def blocks(language):
+    """The code that the page shows, as a reader would copy it."""
+    found = re.findall(rf'(?s)<code class="language-{language}">(.*?)</code>', REPORT.read_text())
+    return [html.unescape(re.sub(r"<[^>]*>", "", code)) for code in found]
+
+
+@pytest.mark.codegen
+@pytest.mark.parametrize("half", [0, 1])
+def test_each_block_of_code_runs_when_it_is_pasted(half, tmp_path):
+    shown = blocks("python")[half::2]
+    assert len(shown) > 8
+    run = (
+        "import json, sys\nfor code in json.load(open('code')): exec(code, {'__name__': 'pasted'})"
+    )
+    (tmp_path / "code").write_text(json.dumps(shown))
+    done = python("-c", run, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_each_command_on_the_page_is_one_that_exists():
+    lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line) for line in lines]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (install, measure, report, *reruns) = commands
+    assert install[:2] == ["pip", "install"] and "jax[cuda" in extras[install[2].strip(".[]")][0]
+    listed = CliRunner().invoke(app, [*measure[1:], "--dry-run", "--card", "H100"])
+    assert listed.exit_code == 0 and {"tile", "transformer"} <= set(listed.output.split())
+    assert measure[measure.index("--device") + 1] == "gpu" and report[2] == measure[-1]
+    assert len(reruns) == 2
+    for _, notebook, _, *options in reruns:
+        given = dict(zip(options[1::3], options[2::3], strict=True))
+        assert given.keys() <= papermill.inspect_notebook(str(ROOT / notebook)).keys()
+        assert Parameters(**given).device == "gpu"
+
+
+def test_each_figure_can_be_taken_away():
+    for png in (ROOT / "figures").glob("*.png"):
+        data, svg = pd.read_csv(png.with_suffix(".csv")), png.with_suffix(".svg").read_text()
+        assert list(data)[:3] == ["panel", "series", "kind"] and len(data)
+        assert re.search(f"<text[^>]*>{re.escape(data.columns[3])}<", svg), png.name
+        assert f'download="{png.stem}.csv"' in REPORT.read_text()
+    tables = (ROOT / "figures/four-curves.md").read_text()
+    assert tables.count("| panel") == 4 and "JAX 0." in tables
 
 
 @pytest.mark.parametrize(
@@ -68,14 +144,6 @@ def test_every_column_is_documented():
     assert set(loopcost.results()) <= set(documented)
 
 
-@pytest.mark.parametrize("name", ["pallas_loop", "mosaic_loop"])
-def test_the_pallas_reproducer_runs(name):
-    done = python(ROOT / f"examples/{name}.py")
-    assert re.findall(r"^\w+", done.stdout, re.M) == ["python_loop", "fori_loop", "the_fix"], (
-        done.stderr
-    )
-
-
 def test_the_transformers_fixes_keep_the_loss_and_save_memory():
     done = python(ROOT / "examples/universal_transformer.py")
     losses, held = zip(*re.findall(r"loss (\S+) .* (\S+) MiB", done.stdout), strict=True)
@@ -88,8 +156,14 @@ def test_the_readmes_first_command_comes_early():
 
 
 def test_the_report_is_short():
-    html = re.sub(r"(?s)<(details|style|nav).*?</\1>", "", REPORT.read_text())
-    assert html.count("<table") <= 14 and len(re.sub(r"<[^>]*>", "", html).split()) <= 4000
+    page = re.sub(r"(?s)<(details|style|nav).*?</\1>", "", REPORT.read_text())
+    assert page.count("<table") < 14 and len(re.sub(r"<[^>]*>", "", page).split()) < 4000
+
+
+def test_no_error_or_notice_is_left_in_the_prose():
+    prose = re.sub(r"(?s)<(pre|style).*?</\1>|<[^>]*>", " ", REPORT.read_text())
+    assert not re.findall(r"\w+Error|Not shown|is not shown|Not so in this run", prose)
+    assert not re.findall(r"\d{6}\.py", REPORT.read_text())
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -21,6 +21,12 @@ COLLECTIVES = (
 )  # fmt: skip
 
 
+def where(function: str, path: str, line: int) -> str:
+    """A line of source, in words. Jupyter keeps each cell in a temporary file."""
+    place = f"line {line} of its cell" if "ipykernel_" in path else f"{PurePath(path).name}:{line}"
+    return f"{function.rpartition('.')[2]} ({place})"
+
+
 def numbers(text: str) -> list[int]:
     return [int(word) for word in re.findall(r"\d+", text)]
 
@@ -126,8 +132,7 @@ class Module:
             file, function, line, *_ = numbers(tables["FileLocations"][location])
             path = tables["FileNames"][file].strip('"')
             if not skipped.search(path):
-                name = tables["FunctionNames"][function].strip('"').rpartition(".")[2]
-                return f"{name} ({PurePath(path).name}:{line})"
+                return where(tables["FunctionNames"][function].strip('"'), path, line)
             frame = min(parent, frame) - 1  # The text gives each parent's number plus one.
         return ""
 
@@ -136,8 +141,8 @@ class Module:
         path = operation.find(r'op_name="(.*?)"')
         scopes = [s for s in _NOT_A_SCOPE.sub("", path).split("/") if not _JAX_SCOPES.fullmatch(s)]
         source = self._source(operation, _LIBRARY)
-        where = " in ".join(filter(None, ["/".join(dict.fromkeys(scopes)), source]))
+        place = " in ".join(filter(None, ["/".join(dict.fromkeys(scopes)), source]))
         during = "backward" if "transpose(" in path else ""
         if "rematted" in path:
             during = "recomputing"
-        return ", ".join(filter(None, [where or operation.name, during]))
+        return ", ".join(filter(None, [place or operation.name, during]))

@@ -47,7 +47,7 @@ def scan(
             `"none"` keeps all, as `lax.scan` does. `"step"` keeps n carries, for one pass.
             `"nested"` keeps about 2 sqrt(n), for one pass, or two when a step's intermediates
             dwarf its carry. `"binomial"` keeps about sqrt(2n), for at most two. By default, it
-            is whatever holds least for one pass at most.
+            is whatever holds least for one pass, or for two with `block` or a `policy`.
         slots: For `"nested"` and `"binomial"`, the most checkpoints held at once. Fewer cost more
             passes.
         block: This many steps are written out and checkpointed as one. With `hoist`, a chunk.

@@ -1,133 +1,127 @@
-"""Two runs side by side, with intervals wide enough for the noise between runs."""
+"""What `compare` found, as a table for a terminal, as Markdown and as JSON."""
 
+import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict, dataclass, field
 
-import numpy as np
-import pandas as pd
 from rich.table import Table
 from rich.text import Text
-from scipy import stats
+from tabulate import tabulate
 
-from loopcost.measure.records import CONTROL, WHOLE_POINT
 from loopcost.measure.statistics import Ratio
-from loopcost.measure.store import Run, differences, point_key
-from loopcost.measure.units import format_bytes, format_seconds
+from loopcost.measure.units import format_bytes, format_seconds, without_markup
 
-NOISE_RANGE = (0.12, 0.35)
-"""Bounds on the deviation of a log ratio between runs: a few points may agree by luck, and many
-real changes must not pass for noise."""
-MATERIAL = 1.1
-MEMORY_SLACK = 1.25, 64 << 10
-GROWTH = ("constant", "linear", "quadratic", "cubic")
-KEY = ["experiment", "point", "variant"]
+ABSENT = "absent"
+COLUMNS = ["case", "base", "new", "new / base (95%)", "memory", "compile", "changed"]
 
 
-def _summary(run: Run) -> pd.DataFrame:
-    """A row for each measured variant. Its time is the lower quartile, since noise only adds."""
-    rows: dict[tuple[str, str, str], dict[str, Any]] = {}
-    for result in run.points:
-        rest = {name: value for name, value in result.params.items() if name not in ("n", "T")}
-        length = result.params.get("n", result.params.get("T"))
-        for record in result.records:
-            if record.kind == "measured" and record.variant != CONTROL:
-                key = result.experiment, point_key(result.params), record.variant
-                first = dict(zip(KEY, key, strict=True), family=point_key(rest), length=length)
-                row = rows.setdefault(key, first | {"status": "ok", "samples": []})
-                row["samples"] += record.samples_s
-                row["temp_bytes"] = record.temp_bytes or 0
-                row["status"] = row["status"] if record.status == "ok" else record.status
-    for row in rows.values():
-        samples = row.pop("samples")
-        row["seconds"] = np.quantile(samples, 0.25) if samples else math.nan
-        row["error"] = stats.iqr(np.log(samples)) / len(samples) ** 0.5 if samples else math.nan
-    columns = [*KEY, "family", "length", "status", "temp_bytes", "seconds", "error"]
-    return pd.DataFrame(rows.values(), columns=columns).astype(dict.fromkeys(columns[-3:], float))
+@dataclass(frozen=True)
+class Thresholds:
+    """In per cent."""
+
+    slower: float = 5
+    memory: float = 1
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 <= value < math.inf:
+                raise ValueError(f"--{name} must be a percentage of at least 0, not {value}")
+
+    def is_slower(self, ratio: Ratio) -> bool:
+        """By more than is allowed, and beyond doubt slower at all."""
+        return ratio.value > 1 + self.slower / 100 and ratio.low > 1
 
 
-def _label(row: Any) -> str:
-    return f"{row.experiment} ({row.point}) {row.variant}"
+@dataclass(frozen=True)
+class Side:
+    """One case, in one of the two runs or environments."""
+
+    status: str = ABSENT
+    detail: str = ""
+    seconds: float | None = None
+    temp_bytes: int | None = None
+    build_s: float | None = None
 
 
+@dataclass(frozen=True)
+class Finding:
+    case: str
+    base: Side
+    new: Side
+    ratio: Ratio | None = None
+    changed: list[str] = field(default_factory=list)
+    """Any of "program", "compiled code" and "output"."""
+
+    def regressions(self, thresholds: Thresholds) -> Iterator[str]:
+        base, new = self.base, self.new
+        if base.status == "ok" and new.status != "ok":
+            cause = f" ({new.detail})" if new.detail else ""
+            yield f"{self.case} worked before, and is now: {new.status}{cause}"
+        if self.ratio and thresholds.is_slower(self.ratio):
+            yield f"{self.case} takes {self.ratio} the time"
+        if base.temp_bytes is None or new.temp_bytes is None:
+            return
+        if new.temp_bytes > (1 + thresholds.memory / 100) * base.temp_bytes:
+            yield f"{self.case} needs {new.temp_bytes:,} bytes, up from {base.temp_bytes:,}"
+
+    def cells(self) -> list[str]:
+        sides = self.base, self.new
+        times = [format_seconds(s.seconds) if s.seconds else s.status for s in sides]
+        sizes = [format_bytes(s.temp_bytes) for s in sides if s.temp_bytes is not None]
+        builds = [format_seconds(s.build_s) for s in sides if s.build_s]
+        memory, ratio = " → ".join(dict.fromkeys(sizes)), str(self.ratio or "")
+        return [self.case, *times, ratio, memory, " → ".join(builds), ", ".join(self.changed)]
+
+
+@dataclass(frozen=True)
 class Comparison:
-    def __init__(self, base: Run, new: Run) -> None:
-        self.base, self.new = base, new
-        before, after = _summary(base), _summary(new)
-        # A point that failed as a whole is a failure of each variant that it had.
-        whole = after[after.variant == WHOLE_POINT]
-        lost = before.drop(columns=["status", "seconds"]).merge(whole[[*KEY[:2], "status"]])
-        after = pd.concat([after[after.variant != WHOLE_POINT], lost]).drop_duplicates(KEY)
-        joined = before.merge(after, "outer", KEY, suffixes=("_base", ""), indicator="side")
-        self.only_base = joined[joined.side == "left_only"]
-        self.only_new = joined[joined.side == "right_only"]
-        self.common = joined[joined.side == "both"]
-        if self.common.empty:
-            raise ValueError(f"{base.name} and {new.name} have no measured point in common")
-        self.timed = self._with_ratios(self.common.dropna(subset=["seconds", "seconds_base"]))
-
-    @staticmethod
-    def _with_ratios(timed: pd.DataFrame) -> pd.DataFrame:
-        """Most points do not change, so the spread of their ratios is the noise between runs."""
-        logs = np.log(timed.seconds / timed.seconds_base)
-        spread = stats.median_abs_deviation(logs, scale="normal") if len(logs) else 0
-        noise = np.clip(spread, *NOISE_RANGE)
-        # One chance in twenty of a false alarm for the whole table, not for each row.
-        z = stats.norm.isf(0.025 / max(len(logs), 1))
-        width = z * np.sqrt(noise**2 + timed.error**2 + timed.error_base**2)
-        return timed.assign(ratio=np.exp(logs), low=np.exp(logs - width), high=np.exp(logs + width))
+    base: str
+    new: str
+    """Each side's machine and version of JAX, in words."""
+    findings: list[Finding]
+    thresholds: Thresholds
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """Lists, by their titles."""
 
     @property
     def regressions(self) -> list[str]:
-        slower = self.timed[self.timed.low > MATERIAL].itertuples()
-        found = [f"{_label(r)} takes {Ratio(r.ratio, r.low, r.high)} the time" for r in slower]
-        factor, slack = MEMORY_SLACK
-        for r in self.common[self.common.status_base == "ok"].itertuples():
-            if r.status != "ok":
-                found.append(f"{_label(r)} worked before, and is now: {r.status}")
-            elif r.temp_bytes > factor * r.temp_bytes_base + slack:
-                sizes = format_bytes(r.temp_bytes), format_bytes(r.temp_bytes_base)
-                found.append(f"{_label(r)} needs {sizes[0]}, up from {sizes[1]}")
-        return found
+        return [said for finding in self.findings for said in finding.regressions(self.thresholds)]
 
     @property
-    def growth_changes(self) -> list[str]:
-        """Where time grows with another power of the length than it did."""
-        found = []
-        lengths = self.timed[self.timed.length.astype(float) > 0]
-        for (experiment, family, variant), rows in lengths.groupby(
-            ["experiment", "family", "variant"]
-        ):
-            if rows.length.max() < 4 * rows.length.min():
-                continue
-            logs = np.log(rows[["length", "seconds_base", "seconds"]].to_numpy(float))
-            before, after = np.polyfit(logs[:, 0], logs[:, 1:], 1)[0]
-            was, now = (GROWTH[int(np.clip(round(power), 0, 3))] for power in (before, after))
-            if was != now and abs(after - before) > 0.5:
-                found.append(
-                    f"{experiment} ({family}) {variant} was {was} in length (power {before:.1f}), "
-                    f"and is now {now} (power {after:.1f})"
-                )
-        return found
+    def _lists(self) -> dict[str, list[str]]:
+        return self.notes | {"Regressions": self.regressions}
 
-    def __rich_console__(self, *_: Any) -> Iterator[Any]:
-        table = Table("variant", "base", "new", "new / base (95%)", box=None)
-        for r in self.timed.itertuples():
-            times = map(format_seconds, (r.seconds_base, r.seconds))
-            style = "red" if r.low > MATERIAL else "green" if r.high < 1 / MATERIAL else ""
-            table.add_row(Text(_label(r)), *times, str(Ratio(r.ratio, r.low, r.high)), style=style)
+    def as_json(self) -> str:
+        def written(finding: Finding) -> dict[str, object]:
+            is_bounded = finding.ratio is not None and finding.ratio.high < math.inf
+            ratio = finding.ratio._asdict() if finding.ratio and is_bounded else None
+            is_slower = bool(finding.ratio and self.thresholds.is_slower(finding.ratio))
+            return asdict(finding) | {"ratio": ratio, "slower": is_slower}
+
+        found = {"findings": list(map(written, self.findings)), "regressions": self.regressions}
+        return json.dumps(asdict(self) | found, indent=1)
+
+    def as_markdown(self) -> str:
+        count = len(self.regressions)
+        outcome = f"{count} regression{'s' * (count != 1)}" if count else "No regression"
+        rows = [list(map(without_markup, finding.cells())) for finding in self.findings]
+        parts = [
+            f"**{outcome}** from {without_markup(self.base)} to {without_markup(self.new)}.",
+            tabulate(rows, COLUMNS, "pipe", disable_numparse=True),
+        ]
+        for title, items in self._lists.items():
+            bullets = "\n".join(f"- {without_markup(item)}" for item in items)
+            parts += [f"{without_markup(title)}:", bullets] if items else []
+        return "\n\n".join(parts)
+
+    def __rich_console__(self, *_: object) -> Iterator[Table | Text]:
+        yield Text(f"From {self.base} to {self.new}")
+        table = Table(*COLUMNS, box=None)
+        for finding in self.findings:
+            style = "red" if any(finding.regressions(self.thresholds)) else ""
+            table.add_row(*map(Text, finding.cells()), style=style)
         yield table
-        settings = (
-            {name: run.header[name] for name in ("machine", "profile")}
-            for run in (self.base, self.new)
-        )
-        lists = {
-            "Differences of machine and version": differences(*settings),
-            f"Only in {self.base.name}": [_label(r) for r in self.only_base.itertuples()],
-            f"Only in {self.new.name}": [_label(r) for r in self.only_new.itertuples()],
-            "Changes in growth": self.growth_changes,
-            "Regressions": self.regressions,
-        }
-        for title, items in lists.items():
+        for title, items in self._lists.items():
             yield Text(f"\n{title}:" + ("" if items else " none"), style="bold")
             yield from (Text(f"  {item}") for item in items)

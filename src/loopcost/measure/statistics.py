@@ -60,3 +60,16 @@ def paired_ratio(*processes: tuple[Sequence[float], Sequence[float]]) -> Ratio:
     reach = np.quantile(draws.mean(axis=1), [tail, 1 - tail]) - math.log(value)
     below, above = np.exp(np.hypot(reach, PLACEMENT)).tolist()
     return Ratio(value, value / below, value * above)
+
+
+def across_processes(ratios: Sequence[float]) -> Ratio:
+    """From one ratio for each pair of processes, by Student's t."""
+    from scipy.special import stdtrit
+
+    logs, count = np.log(ratios), len(ratios)
+    if count < 2:
+        return Ratio(math.exp(logs[0]), 0.0, math.inf)
+    reach = stdtrit(count - 1, 0.975) * logs.std(ddof=1) / math.sqrt(count)
+    return Ratio(
+        *np.exp(logs.mean() + math.hypot(reach, PLACEMENT) * np.array([0, -1, 1])).tolist()
+    )

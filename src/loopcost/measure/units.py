@@ -1,6 +1,7 @@
 """Sizes and durations, as people write them."""
 
 import math
+import re
 from numbers import Real
 
 
@@ -28,3 +29,8 @@ def format_seconds(seconds: float) -> str:
         if abs(seconds) >= scale:
             return f"{digits(seconds / scale)} {unit}"
     return f"{digits(seconds * 1e9)} ns"
+
+
+def without_markup(text: object) -> str:
+    """Text from a run or from a user, which must stay text in Markdown."""
+    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(str(text).split()))

@@ -5,7 +5,7 @@ While it stays the same, so do the programs. When it changes they may have, and 
 
 import ast
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from loopcost.study import user_file
 
 PACKAGE = Path(__file__).parents[1]
 TRACED = ("workloads", "loops", "study/experiments")
+READS_THE_FILE_OF = {"own_kernel": "kernel", "own_loop": "loop", "transformer": "variant"}
+"""The experiments that take a reader's function, and the parameter that names it."""
 
 
 def imports(file: Path, root: Path) -> Iterator[Path]:
@@ -49,12 +51,12 @@ def _files(name: str) -> list[Path]:
     return [file for start in own for file in _closure(start, PACKAGE.parent, folders)]
 
 
-def of_experiment(name: str, kernel: str | None = None) -> str | None:
+def of_experiment(name: str, own_files: Mapping[str, str] | None = None) -> str | None:
     """None if there is no such experiment."""
     if not (files := list(_files(name))):
         return None
-    if kernel and name == "own_kernel":
-        path, _ = user_file.locate(kernel)
+    if reference := (own_files or {}).get(READS_THE_FILE_OF.get(name, "")):
+        path, _ = user_file.locate(reference)
         root = user_file.import_root(path)
         files += _closure(path, root, [root])
     lines = (line for file in files for line in file.read_bytes().splitlines())

@@ -8,16 +8,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loopcost.study import checking
 from loopcost.study.parameters import DEVICES, PLATFORMS, Parameters, one_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def refuse_unknown_parameters(valid: Collection[str]) -> None:
-    """papermill only warns about a misspelt parameter, so look at the cell that it injected."""
+def begin(valid: Collection[str]) -> None:
+    """Refuse an unknown parameter. papermill only warns, so look at the cell that it injected."""
     from IPython import get_ipython
 
+    os.chdir(os.environ.get(checking.CHECKING_FROM, "."))  # Its paths are from where papermill ran.
     shell = get_ipython()
     cells = [c for c in shell.user_ns["In"] if c.startswith("# Parameters\n")] if shell else []
     for name in re.findall(r"^(\S+) = ", cells[-1], re.MULTILINE) if cells else []:
@@ -76,7 +78,7 @@ def prepare(experiments: Sequence[str], *, runs: object, **parameters: object) -
     from loopcost.measure import store
     from loopcost.study.running import runner
 
-    refuse_unknown_parameters([*parameters, "runs"])
+    begin([*parameters, "runs"])
     jax.config.update("jax_platforms", "cpu")  # A GPU belongs to the measuring process alone.
     stored = folders(runs)
     if all(value is None for value in parameters.values()):
@@ -84,8 +86,13 @@ def prepare(experiments: Sequence[str], *, runs: object, **parameters: object) -
     store.read_runs(*stored)  # A bad folder should stop the notebook before the long work.
     out = parameters.pop("out", None)
     chosen = Parameters.given(**parameters)
-    tag = hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]
+    # With no path in it, so that the notebook finds its run again in another checkout.
+    tag = hashlib.sha256(repr((chosen.device, chosen.overrides)).encode()).hexdigest()[:6]
     place = folder("out", f"out/{experiments[0]}-{chosen.profile}-{tag}" if out is None else out)
+    if checking.CHECKING_FROM in os.environ:
+        if not (place / store.HEADER).exists():
+            raise ValueError(f"the run that this notebook made is not in {place}; keep it with it")
+        return [place, *stored]
     print(f"Measuring into {place}")
     runner.measure(place, chosen, experiments, afresh=out is None)
     return [place, *stored]
@@ -97,5 +104,5 @@ def results(experiments: Sequence[str], **parameters: object) -> "pd.DataFrame":
     from loopcost.study.display import missing
 
     found = evidence.load(*prepare(experiments, **parameters))
-    missing.tell_in_every_cell()
+    missing.tell_in_every_cell(has_own_kernel=bool(parameters.get("kernel")))
     return found

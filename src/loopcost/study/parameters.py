@@ -14,6 +14,7 @@ DTYPES |= {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bflo
 DTYPES |= {"fp32": "float32", "f32": "float32"}
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
 """For JAX_PLATFORMS. Callbacks, such as `jax.debug.print`, need the CPU's back end too."""
+FILES = ("kernel", "variant", "loop")
 LISTS, LONGEST_LIST = ("sizes", "unrolls"), 64
 
 
@@ -86,6 +87,10 @@ class Parameters:
     block_rows: int | None = _help("The rows of a tile.", largest=1 << 12)
     step_rows: int | None = _help("The kernel takes a step for this many rows.", largest=1 << 20)
     kernel: str | None = _help("FILE.py:NAME of a function that builds your Pallas kernel.")
+    variant: str | None = _help(
+        "FILE.py:NAME of your own scan, to add to the transformer's curves."
+    )
+    loop: str | None = _help("FILE.py:NAME of a function that returns your loss and its arguments.")
 
     def __post_init__(self) -> None:
         clean: dict[str, object] = {
@@ -94,8 +99,8 @@ class Parameters:
         }
         if self.dtype is not None:
             clean["dtype"] = DTYPES[one_of("dtype", self.dtype, DTYPES)]
-        if self.kernel is not None:
-            clean["kernel"] = "{}:{}".format(*user_file.locate(self.kernel))
+        for name, reference in self.files.items():
+            clean[name] = "{}:{}".format(*user_file.locate(reference))
         for name, largest in ((f.name, f.metadata.get("largest")) for f in fields(self)):
             if largest and (value := getattr(self, name)) is not None:
                 numbers = whole_numbers(name, value, largest)
@@ -111,7 +116,9 @@ class Parameters:
     def overrides(self) -> dict[str, object]:
         """As stored with a run, which holds no path of the machine."""
         chosen = {f.name: getattr(self, f.name) for f in fields(Parameters)[2:]}
-        if self.kernel:
-            path, name = user_file.locate(self.kernel)
-            chosen["kernel"] = f"{path.name}:{name}"
-        return chosen
+        return chosen | {name: str(user_file.Reference(text)) for name, text in self.files.items()}
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The reader's own functions, by the parameter that names each."""
+        return {name: text for name in FILES if (text := getattr(self, name)) is not None}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from loopcost.codegen.cards import CARDS, card_named, card_of
 from loopcost.measure.machine import JAX_SHARE, Machine
 from loopcost.measure.timing import Effort
-from loopcost.study.parameters import Parameters
+from loopcost.study.parameters import FILES, Parameters
 from loopcost.workloads import backends
 
 T = TypeVar("T")
@@ -135,4 +135,4 @@ class Plan(Parameters):
     def resized(self) -> bool:
         """Whether the reader chose any size, so that the published counts no longer apply."""
         chosen = [name for name, value in self.overrides.items() if value is not None]
-        return bool(set(chosen) - {"devices", "kernel"})
+        return bool(set(chosen) - {"devices", *FILES})

@@ -3,12 +3,15 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import cast
+
+Function = Callable[..., object]
+Step = Callable[[Function], Function]
 
 
 def locate(reference: object) -> tuple[Path, str]:
@@ -53,19 +56,58 @@ def _module(path: Path) -> ModuleType:
     return module
 
 
-def load(reference: object) -> Callable[..., tuple[Callable[..., Any], tuple[Any, ...]]]:
-    """The function named, which must return a function and a tuple of its arguments."""
+class Reference:
+    """A "FILE.py:NAME", which is stored without the folders of this machine."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        path, name = locate(self.text)
+        return f"{path.name}:{name}"
+
+
+def importing(references: Iterable[str]) -> str:
+    """A statement for a worker to run before it imports JAX."""
+    return f"import {__name__} as files; [*map(files.function, {list(references)!r})]"
+
+
+def function(reference: object) -> Function:
     path, name = locate(reference)
     with _no_exit(path):
-        build = getattr(_module(path), name, None)
-    if not callable(build):
+        found = getattr(_module(path), name, None)
+    if not callable(found):
         raise ValueError(f"{path.name} defines no function {name}")
+    return cast(Function, found)
 
-    def checked(*given: object) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+
+def load(reference: object) -> Callable[..., tuple[Function, tuple[object, ...]]]:
+    """The function named, which must return a function and a tuple of its arguments."""
+    (path, name), build = locate(reference), function(reference)
+
+    def checked(*given: object) -> tuple[Function, tuple[object, ...]]:
         with _no_exit(path):
             match build(*given):
-                case (function, tuple() | list() as args) if callable(function):
-                    return function, tuple(args)
+                case (built, tuple() | list() as args) if callable(built):
+                    return built, tuple(args)
         raise ValueError(f"{name} must return (function, args), where args is a tuple")
+
+    return checked
+
+
+def load_loop(reference: object) -> Callable[[], tuple[Function, tuple[object, ...], Step]]:
+    """The function named, which must return a loss and arguments, and may add a `step`."""
+    (path, name), build = locate(reference), function(reference)
+
+    def checked() -> tuple[Function, tuple[object, ...], Step]:
+        import jax
+
+        with _no_exit(path):
+            match build():
+                case (loss, tuple() | list() as args) if callable(loss):
+                    return loss, tuple(args), jax.value_and_grad
+                case (loss, tuple() | list() as args, step) if callable(loss) and callable(step):
+                    return loss, tuple(args), step
+        raise ValueError(f"{name} must return (loss, args) or (loss, args, step); args is a tuple")
 
     return checked

@@ -20,6 +20,8 @@ MANY_STEPS = 16
 """Up to here, our default is `jax.checkpoint` or no checkpoint at all."""
 RUNG = 1.3
 """From one `memory=` that is offered to the next."""
+LOW_RUNGS = (1.05, 1.1, 1.2)
+"""For a long loop. At its least it has few checkpoints, and one more can save half of its time."""
 UNROLLS = (2, 4, 8, 16, 32)
 MOST_TRACES = 60
 """For a loss with many loops. Past this, no single loop's setting is varied by shapes."""
@@ -116,7 +118,12 @@ class Proposals:
             else:
                 most = self.estimate(self.problem.plain).bytes
                 count = 1 + max(int(math.log(most / least, RUNG)), 0) if least > 1 else 0
-                return [self._limited(math.ceil(least * RUNG**k)) for k in range(count)]
+                factors = [RUNG**k for k in range(count)]
+                if factors and any(
+                    (site.length or 0) > MANY_STEPS for site in self.problem.sites if site.is_a_scan
+                ):
+                    factors += LOW_RUNGS
+                return [self._limited(math.ceil(least * factor)) for factor in sorted(factors)]
         return []
 
     def neighbours(self, plan: Plan) -> list[Plan]:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from itertools import takewhile
-from pathlib import PurePath
 from typing import ClassVar
 
 import jax
 from jax.extend import core
 
+from loopcost.codegen.hlo import where
 from loopcost.loops import wrapping
 from loopcost.loops._jax import jaxprs, kinds, traced
 from loopcost.loops._jax.rewriting import Loop
@@ -71,8 +71,7 @@ def _line(eqn: core.JaxprEqn) -> str:
     callers.sort(key=lambda frame: bool(_INSTALLED.search(frame.file_name)))
     if not callers:
         return "an unknown line"
-    name = callers[0].function_name.rpartition(".")[2]
-    return f"{name} ({PurePath(callers[0].file_name).name}:{callers[0].line_num})"
+    return where(callers[0].function_name, callers[0].file_name, callers[0].line_num)
 
 
 def _site(eqn: core.JaxprEqn) -> Site | None:

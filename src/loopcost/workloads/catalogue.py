@@ -19,6 +19,8 @@ from loopcost.workloads.loop import Loop, Scan
 # two dark shades that it lacks.
 BLACK, ORANGE, SKY, GREEN = "#000000", "#E69F00", "#56B4E9", "#009E73"
 BLUE, VERMILION, PINK, BROWN, INDIGO = "#0072B2", "#D55E00", "#CC79A7", "#8C6D31", "#5B3F9E"
+YOURS, YOUR_COLOUR = "yours", "#E6007E"
+"""How the label of a reader's own variant starts, and a colour that nothing else has."""
 
 
 @dataclass(frozen=True)

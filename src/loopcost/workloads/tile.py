@@ -20,8 +20,11 @@ from loopcost.workloads.shapes import Tiling
 
 PROTOCOL_REPEATS = 16
 
-Program = Callable[[jax.Array, int, Callable[[Any], jax.Array]], jax.Array]
-"""From (tile, n, a function that spreads a scalar over a tile) to the output tile."""
+Spread = Callable[[jax.typing.ArrayLike], jax.Array]
+"""From a scalar to a tile that is full of it, which each back end writes in its own way."""
+ForiLoop = Callable[..., jax.Array]
+Program = Callable[[jax.Array, int, Spread], jax.Array]
+"""From the tile and n to the output tile."""
 
 
 THREAD = Tiling()
@@ -33,37 +36,37 @@ def python_loop(lower: int, upper: int, body: Any, carry: Any) -> Any:
     return carry
 
 
-def from_zeros(tile: jax.Array, n: int, spread: Any, loop: Any) -> jax.Array:
+def from_zeros(tile: jax.Array, n: int, spread: Spread, loop: ForiLoop) -> jax.Array:
     return loop(0, n, lambda j, total: total + (tile.sum() + j), spread(0))
 
 
-def from_tile(tile: jax.Array, n: int, spread: Any, loop: Any) -> jax.Array:
+def from_tile(tile: jax.Array, n: int, spread: Spread, loop: ForiLoop) -> jax.Array:
     return loop(0, n, lambda j, total: total + (tile.sum() + j), tile)
 
 
-def hoisted_sum(tile: jax.Array, n: int, spread: Any) -> jax.Array:
+def hoisted_sum(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
     tile_sum = tile.sum()
     return lax.fori_loop(0, n, lambda j, total: total + (tile_sum + j), spread(0))
 
 
-def scalar_carry(tile: jax.Array, n: int, spread: Any) -> jax.Array:
+def scalar_carry(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
     tile_sum = tile.sum()
     return spread(
         lax.fori_loop(0, n, lambda j, total: total + (tile_sum + j), jnp.zeros_like(tile_sum))
     )
 
 
-def float32_scalar_carry(tile: jax.Array, n: int, spread: Any) -> jax.Array:
+def float32_scalar_carry(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
     """The rewrite to copy: it also spares the slow conversion of j to a 16-bit float."""
     tile_sum = tile.astype(jnp.float32).sum()
     return spread(lax.fori_loop(0, n, lambda j, total: total + (tile_sum + j), jnp.float32(0)))
 
 
-def closed_form(tile: jax.Array, n: int, spread: Any) -> jax.Array:
+def closed_form(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
     return spread(n * tile.astype(jnp.float32).sum() + n * (n - 1) / 2)
 
 
-def unused_index(tile: jax.Array, n: int, spread: Any) -> jax.Array:
+def unused_index(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
     """The mean of j stands in for j, so the result is the same."""
     return lax.fori_loop(0, n, lambda _, total: total + (tile.sum() + (n - 1) / 2), spread(0))
 

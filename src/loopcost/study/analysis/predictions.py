@@ -38,14 +38,21 @@ def kernel_seconds(code: pd.Series, card: Card) -> float:
     return max(roofline.limits(card, code, programs, read_and_written).values())
 
 
-def first_thread(results: pd.DataFrame, clock_ghz: float | None = None) -> pd.DataFrame:
-    """The thread's table, with the extra time of `fori_loop` as reported and as predicted."""
-    thread = select.reported("pallas_a6000").pivot(index="T", columns="loop", values="call_ms")
-    code = results.query("experiment == 'tile_code' and sweep == 'length' and T in @thread.index")
+def _at_the_threads_sizes(results: pd.DataFrame, sweep: str) -> pd.DataFrame:
+    lengths = set(select.reported("pallas_a6000")["T"])
+    code = results.query("experiment == 'tile_code' and sweep == @sweep")
+    code = code[code["T"].isin(lengths)]
     for name, size in (asdict(tile.THREAD) | {"batch": 512, "dtype": "float16"}).items():
         code = code[code[name] == size]
     # The reader's own rows may hold only some of the thread's sizes.
-    code = leading(code[code.groupby("run")["T"].transform("nunique") == len(thread)])
+    counts = code.groupby("run")["T"].transform("nunique")
+    return leading(code[counts == counts.max()])
+
+
+def first_thread(results: pd.DataFrame, clock_ghz: float | None = None) -> pd.DataFrame:
+    """The thread's table, with the extra time of `fori_loop` as reported and as predicted."""
+    thread = select.reported("pallas_a6000").pivot(index="T", columns="loop", values="call_ms")
+    code = _at_the_threads_sizes(results, "length")
     card = card_named("RTX A6000")
     card = replace(card, clock_ghz=clock_ghz or card.clock_ghz)
 
@@ -62,11 +69,27 @@ def first_thread(results: pd.DataFrame, clock_ghz: float | None = None) -> pd.Da
     return model.assign(error=(model.predicted / model.reported - 1).where(is_clear)).reset_index()
 
 
-def first_thread_ratios() -> pd.DataFrame:
-    """What the thread reported, as rows to draw beside ours."""
+def first_thread_ratios(results: pd.DataFrame, sweep: str) -> pd.DataFrame:
+    """The thread's ratios, and the model's, as rows to draw in one panel.
+
+    The thread timed more than the kernel. So a predicted time is its Python loop's, as reported,
+    with the gap that the model gives.
+    """
     thread = select.reported("pallas_a6000").pivot(index="T", columns="loop", values="call_ms")
-    ratios = (thread.fori_loop / thread.python).reset_index(name="ratio")
-    return ratios.assign(variant="fori_loop", kind="reported", device="RTX A6000, as reported")
+    card, lengths = card_named("RTX A6000"), _at_the_threads_sizes(results, "length")
+    code = _at_the_threads_sizes(results, sweep).query(
+        "status == 'ok' and variant != 'Python loop'"
+    )
+
+    def ratio(row: pd.Series) -> float:
+        python = one(lengths, variant="Python loop", T=row["T"])
+        gap_ms = 1e3 * (kernel_seconds(row, card) - kernel_seconds(python, card))
+        return float(1 + gap_ms / thread.python[row["T"]])
+
+    predicted = code.assign(ratio=code.apply(ratio, axis=1), kind="predicted")
+    reported = (thread.fori_loop / thread.python)[sorted(set(code["T"]))].reset_index(name="ratio")
+    reported = reported.assign(variant="fori_loop", unroll=1, kind="reported", device=card.name)
+    return pd.concat([predicted, reported]).assign(baseline="Python loop")
 
 
 def second_thread_ratios() -> pd.DataFrame:

@@ -12,10 +12,20 @@ from loopcost.workloads.shapes import SIZES
 SHAPE = [*(size for size in SIZES if size not in ("T", "n")), "kernel"]
 """What a figure keeps apart in panels. The two lengths are its axes."""
 _PLACE = ["variant", "sweep", "change", "device", "loop", "T", "n", "share", "trial", "flag"]
+_PLACE += ["experiment", "size", "of"]
+_ERRORS_OWN_WORDS = re.compile(r"^\w+Error(: |$)|RESOURCE_EXHAUSTED: |, context: \[\]")
+"""Its class and its code, which the status has said already."""
 
 
 class MissingError(LookupError):
     """The runs cannot answer the question. The message says why."""
+
+
+class NotMeasuredError(MissingError):
+    """They did not try to."""
+
+    def __init__(self) -> None:
+        super().__init__("these runs did not measure it.")
 
 
 def reported(name: str) -> pd.DataFrame:
@@ -46,11 +56,12 @@ def by_precedence(rows: pd.DataFrame) -> list[pd.DataFrame]:
 def failures(rows: pd.DataFrame) -> str:
     """What failed and why, as plain text."""
     found: dict[str, list[str]] = {}
-    for row in rows[rows.status != "ok"].to_dict("records"):
+    for row in rows[rows.status.fillna("ok") != "ok"].to_dict("records"):
         place = [row["loop"]] if pd.notna(row["loop"]) else []
         place += [f"{name}={row[name]:.0f}" for name in ("T", "n") if pd.notna(row[name])]
         what = "every variant" if row["variant"] == "(all)" else row["variant"]
-        cause = f"{row['status']} ({row['detail'][:160]})" if row["detail"] else row["status"]
+        detail = _ERRORS_OWN_WORDS.sub("", row["detail"] or "")[:160]
+        cause = f"{row['status']} ({detail})" if detail else row["status"]
         found.setdefault(cause, []).append(f"{what} at {' '.join(place)}" if place else what)
     return " ".join(f"{', '.join(places)}: {cause}." for cause, places in found.items())
 
@@ -73,15 +84,16 @@ def _requiring_a_result(rows: pd.DataFrame, baseline: str | None) -> pd.DataFram
 def leading(rows: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
     """The rows of the leading run, failures included, with ratios to `baseline`."""
     if rows.empty:
-        raise MissingError("these runs did not measure it.")
+        raise NotMeasuredError
     return _requiring_a_result(_with_ratios(by_precedence(rows)[0], baseline), baseline)
 
 
 def on_each_device(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    """As `leading`, for every device however few its rows. Accelerators come first."""
+    """As `leading`, for every accelerator however few its rows, and then for the leading CPU."""
     if rows.empty:
-        raise MissingError("these runs did not measure it.")
-    runs = [by_precedence(some)[0] for _, some in rows.groupby("device")]
+        raise NotMeasuredError
+    devices = rows.device.where(rows.platform != "cpu", "")
+    runs = [by_precedence(some)[0] for _, some in rows.groupby(devices)]
     runs.sort(key=lambda run: (run.platform.iloc[0] != "cpu", run.when.max()), reverse=True)
     return _requiring_a_result(pd.concat(_with_ratios(run, baseline) for run in runs), baseline)
 
@@ -107,8 +119,10 @@ def one(rows: pd.DataFrame, **columns: object) -> pd.Series:
     for name, value in columns.items():
         rows = rows[rows[name] == value]
     wanted = ", ".join(f"{v}" if n == "variant" else f"{n}={v}" for n, v in columns.items())
+    if rows.empty:
+        raise NotMeasuredError
     if len(rows) != 1:
-        raise MissingError(f"these runs have {len(rows) or 'no'} rows for {wanted}.")
+        raise MissingError(f"these runs have {len(rows)} rows for {wanted}.")
     if rows.status.iloc[0] != "ok":
         raise MissingError(failures(rows))
     return rows.iloc[0]
@@ -125,3 +139,15 @@ def extreme(rows: pd.DataFrame, column: str, largest: bool = False) -> pd.Series
 def longest(rows: pd.DataFrame, size: str) -> pd.DataFrame:
     """Those at the largest value of a size at which anything worked."""
     return rows[rows[size] == rows[size][rows.status == "ok"].max()]
+
+
+def in_one_row(modelled: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
+    """Panels: what was reported and predicted for a card, and then each device that was timed."""
+    card = modelled.device[modelled.kind == "predicted"].iloc[0]
+    first = modelled.assign(device=f"Reported, and predicted for the {card}")
+    how = (
+        timed.reindex(columns=["interpreted"])
+        .interpreted.eq(True)
+        .map({True: "Interpreted", False: "Measured"})
+    )
+    return pd.concat([first, timed.assign(device=how + " on " + timed.device)])

@@ -85,3 +85,9 @@ def causes(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         } | {name: _findings(case)[name] for name in BESIDE_PLAIN_SCAN[:2]}
     order = sorted(found, key=lambda change: (change != "none", change.startswith("n="), change))
     return pd.DataFrame.from_dict(found, orient="index").loc[order], rows
+
+
+def for_a_card(results: pd.DataFrame) -> pd.DataFrame:
+    """What is predicted for an H100 at every depth, to draw in one panel with what was reported."""
+    code = predictions.layered_code(results).query("device == 'H100' and sweep.isna()")
+    return named(predictions.over_plain_scan(code))

@@ -38,4 +38,5 @@ def _age(rows: pd.DataFrame) -> str:
 
 
 def source(rows: pd.DataFrame) -> str:
+    """What a thread reported is of no run, and is left out."""
     return "; ".join(_of_a_run(run) for _, run in rows.groupby("run", sort=False))

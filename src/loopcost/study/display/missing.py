@@ -7,16 +7,29 @@ from contextlib import contextmanager
 from IPython import get_ipython
 
 from loopcost.codegen.compiler import NoCompilerError
-from loopcost.study.analysis.select import MissingError
+from loopcost.study.analysis.select import MissingError, NotMeasuredError
 from loopcost.study.display import show
 
 
-@contextmanager
-def told() -> Iterator[None]:
-    try:
-        yield
-    except (MissingError, NoCompilerError) as error:
-        show.text(show.notice(error))
+class Notices:
+    """Of one notebook. Each failure is told where it matters, and what was not measured once."""
+
+    def __init__(self, has_own_kernel: bool = False) -> None:
+        self._has_told, self._instead = False, ", without `kernel`," if has_own_kernel else ""
+
+    @contextmanager
+    def told(self) -> Iterator[None]:
+        try:
+            yield
+        except NotMeasuredError:
+            if not self._has_told:
+                show.text(
+                    "*From here on, what these runs did not measure is not shown. The `full` "
+                    f"profile{self._instead} shows it all.*"
+                )
+            self._has_told = True
+        except (MissingError, NoCompilerError) as error:
+            show.text(show.notice(error))
 
 
 class _UnderTold(ast.NodeTransformer):
@@ -35,8 +48,8 @@ class _UnderTold(ast.NodeTransformer):
         return ast.fix_missing_locations(wrapped)
 
 
-def tell_in_every_cell() -> None:
+def tell_in_every_cell(has_own_kernel: bool) -> None:
     shell = get_ipython()
     if shell and "_told" not in shell.user_ns:
-        shell.user_ns["_told"] = told
+        shell.user_ns["_told"] = Notices(has_own_kernel).told
         shell.ast_transformers.append(_UnderTold())

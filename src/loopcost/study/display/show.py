@@ -12,14 +12,10 @@ from tabulate import tabulate
 
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
+from loopcost.measure.units import without_markup as plain
 from loopcost.study.analysis import select
 from loopcost.study.analysis.select import MissingError
-from loopcost.study.display import captions
-
-
-def plain(text: object) -> str:
-    """Text from a run, which must not turn into markup."""
-    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(str(text).split()))
+from loopcost.study.display import captions, imports
 
 
 def source(rows: pd.DataFrame) -> str:
@@ -39,14 +35,17 @@ def text(markdown: str, **metadata: bool) -> None:
 
 
 def notice(error: Exception) -> str:
-    return f"*Not shown or checked: {plain(error)}*"
+    return f"*Not shown: {plain(error)}*"
 
 
 def check(holds: object, found: str) -> None:
     """Stands beside a claim that a rerun could make false, and says what this run found."""
     if re.search(r"\bnan\b", found):
         raise MissingError("these runs lack a figure that it needs.")
-    text(found if holds else f"**Not so in this run.** {found}")
+    if holds:
+        text(found)
+    else:
+        text(f"**Not so in this run.** {found}", contradicts=True)
 
 
 def failures(rows: pd.DataFrame) -> None:
@@ -86,11 +85,15 @@ def table(rows: pd.DataFrame, caption: str, of: pd.DataFrame | None = None) -> N
 def provenance(rows: pd.DataFrame) -> str:
     said = source(rows)
     sentence = f"{said[0].upper()}{said[1:]}."
-    return sentence if rows.steady.all() else f"{sentence} An A/A control failed at some points."
+    return (
+        sentence
+        if rows.steady.ne(False).all()
+        else f"{sentence} An A/A control failed at some points."
+    )
 
 
 def race(rows: pd.DataFrame) -> None:
-    """The table of `loopcost.race`. What follows "≈" varies, and notebooks/conftest.py masks it."""
+    """The table of `loopcost.race`. What follows "≈" varies, and notebooks/masks.cfg masks it."""
 
     def varying(form: Callable[[float], str], column: pd.Series) -> list[str]:
         return ["–" if pd.isna(value) else f"≈ {form(value)}" for value in column]
@@ -106,9 +109,14 @@ def race(rows: pd.DataFrame) -> None:
 
 
 def listing(*parts: Callable[..., object] | Path) -> None:
-    """The source of the very code that runs."""
-    sources = [p.read_text("utf-8") if isinstance(p, Path) else inspect.getsource(p) for p in parts]
-    text("```python\n" + "\n\n".join(sources) + "```")
+    """The source of the very code that runs: a file, or parts of one module with their imports."""
+    code = "\n\n".join(
+        p.read_text("utf-8") if isinstance(p, Path) else inspect.getsource(p) for p in parts
+    )
+    if not isinstance(parts[0], Path) and (module := inspect.getmodule(parts[0])):
+        code = imports.added_to(code, inspect.getsource(module), module.__name__)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    text(f"{fence}python\n{code.rstrip()}\n{fence}")
 
 
 def excerpt(code: str) -> None:

@@ -1,9 +1,11 @@
 """A reader's own Pallas kernel, against T and against unroll."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import jax
 
+from loopcost.loops._jax import jaxprs
 from loopcost.measure.arguments import Arguments, Outcome
 from loopcost.measure.bench import Entry
 from loopcost.measure.contest import Contest
@@ -11,18 +13,8 @@ from loopcost.measure.variant import Variant
 from loopcost.study import user_file
 from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
+from loopcost.study.user_file import Reference
 from loopcost.workloads import tile
-
-
-class _Reference:
-    """The kernel's "FILE.py:NAME", which is stored without the folders of this machine."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __str__(self) -> str:
-        path, name = user_file.locate(self.text)
-        return f"{path.name}:{name}"
 
 
 def points(plan: Plan) -> Iterator[Point]:
@@ -36,11 +28,19 @@ def points(plan: Plan) -> Iterator[Point]:
     unrolled = [rolled[0], *(Variant("loopcost fori_loop", unroll=k) for k in factors)]
     sweeps = [("unroll", sizes[-1], unrolled), *(("length", T, rolled) for T in sizes)]
     for sweep, T, variants in sweeps:
-        params = {"sweep": sweep, "T": T, "kernel": _Reference(plan.kernel), "variants": variants}
+        params = {"sweep": sweep, "T": T, "kernel": Reference(plan.kernel), "variants": variants}
         yield Point(params, Priority.KERNEL_CURVES)
 
 
-def work(plan: Plan, sweep: str, T: int, kernel: _Reference, variants: list[Variant]) -> Timings:
+def _is_interpreted(function: Callable[..., object], args: Sequence[object]) -> bool:
+    try:
+        jaxpr = jax.make_jaxpr(function)(*args).jaxpr
+    except Exception:  # Its build fails in the same way, and records why.
+        return False
+    return any(eqn.params.get("interpret") for eqn in jaxprs.equations(jaxpr.eqns))
+
+
+def work(plan: Plan, sweep: str, T: int, kernel: Reference, variants: list[Variant]) -> Timings:
     build, used = user_file.load(kernel.text), set()
 
     def loop_of(variant: Variant) -> Callable[..., object]:
@@ -67,6 +67,7 @@ def work(plan: Plan, sweep: str, T: int, kernel: _Reference, variants: list[Vari
                 raise ValueError("the kernel never calls the loop that it is given")
             return outcome
 
-        return contest.entry(using_the_loop)
+        traced = contest.entry(using_the_loop)
+        return replace(traced, facts={"interpreted": _is_interpreted(flat, arguments.data)})
 
     return Timings({variant: entry(variant) for variant in variants})

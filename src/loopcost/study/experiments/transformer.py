@@ -1,11 +1,14 @@
 """Whole training steps of the Universal Transformer, against depth and against unroll."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from loopcost.measure.agreement import AgreesWithFirst
+from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
+from loopcost.study import user_file
 from loopcost.study.experiments import Timings
 from loopcost.study.experiments._scans import GPU_PART, scans
 from loopcost.study.experiments._transformers import (
@@ -28,7 +31,7 @@ from loopcost.study.experiments._transformers import (
 )
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import transformer
-from loopcost.workloads.catalogue import DEFAULT, EQUINOX, LAYER, PLAIN, PYTHON, STOCK
+from loopcost.workloads.catalogue import DEFAULT, EQUINOX, LAYER, PLAIN, PYTHON, STOCK, YOURS
 from loopcost.workloads.shapes import Shape
 
 
@@ -42,7 +45,12 @@ def _point(
     repeat: int = 0,
 ) -> Point:
     params = {"sweep": sweep, "n": n, **size, "devices": plan.devices}
-    params["variants"] = list(dict.fromkeys(variants))
+    variants = list(dict.fromkeys(variants))
+    if plan.variant:
+        theirs = Variant(f"{YOURS}: {user_file.locate(plan.variant)[1]}")
+        factors = [int(v.options.get("unroll", 1)) for v in variants] if "unroll" in sweep else []
+        variants += against_unroll([theirs], factors, n)
+    params["variants"] = variants
     return Point(params, priority, repeat, side_by_side=True)
 
 
@@ -112,4 +120,20 @@ def work(
 ) -> Timings:
     shape = Shape(**size)
     check = AgreesWithFirst(shape.dtype, view=transformer.loss_and_gradient)
-    return Timings(scans(training(shape, devices), variants, check))
+    loop, theirs = training(shape, devices), [v for v in variants if v.family.startswith(YOURS)]
+    entries = scans(loop, [variant for variant in variants if variant not in theirs], check)
+    for variant in theirs:
+        scan = user_file.function(plan.variant)
+        if _takes(scan, variant.options):
+            step = loop.make_step(partial(scan, **variant.options))
+            entries[variant] = Entry(step, loop.args, check)
+    return Timings(entries)
+
+
+def _takes(scan: Callable[..., object], options: Mapping[str, object]) -> bool:
+    """A reader's scan need not have an `unroll`."""
+    try:
+        inspect.signature(scan).bind_partial(**options)
+    except TypeError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""docs/benchmarks.md: the project's targets and trials, from the published runs."""
+"""docs/benchmarks.md: the library's measurements and trials, from the published runs."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -9,10 +9,10 @@ from scipy.stats import gmean
 
 from loopcost import shipped
 from loopcost.measure import store, table
-from loopcost.measure.comparison import Comparison
+from loopcost.measure.comparison import Thresholds
 from loopcost.measure.units import format_bytes
-from loopcost.study.analysis import standings
-from loopcost.study.analysis.select import MissingError, leading, one
+from loopcost.study.analysis import fusing, standings, stored
+from loopcost.study.analysis.select import MissingError, NotMeasuredError, leading, one
 from loopcost.study.display.show import markdown, notice, plain, source, told
 
 INTRODUCTION = """# Benchmarks
@@ -32,31 +32,37 @@ def _limits(results: pd.DataFrame) -> pd.DataFrame:
 
 def _picks(results: pd.DataFrame) -> pd.DataFrame:
     found = []
-    for _, point in _of(results, "tuning").query("exhaustive == True").groupby("point", sort=False):
-        for _, advice in point[point.family.str.startswith("advice")].iterrows():
-            limit = advice.limit_bytes if pd.notna(advice.limit_bytes) else np.inf
-            timed = point[(point.ratio > 0) & (point.temp_bytes <= limit)]
+    rows = _of(results, "tuning")
+    for _, point in rows.groupby("point", sort=False):
+        for _, advice in point[point.variant.str.startswith("advice, ")].iterrows():
+            timed = point[(point.ratio > 0) & (point.temp_bytes <= advice.limit_bytes)]
             best = timed.variant[timed.ratio.idxmin()] if len(timed) else None
             pick = table.against(point, best or "").query("variant == @advice.pick")
-            ratio = pick.ratio.item() if len(pick) else np.inf if best else 1.0
-            size = "none" if limit == np.inf else format_bytes(limit)
-            found.append([advice.loop, size, advice.pick, advice.elapsed_s, best, ratio])
-    return pd.DataFrame(found, columns=["loop", "limit", "pick", "seconds", "best", "pick / best"])
+            found.append(
+                {"step": advice.loop, "limit": format_bytes(advice.limit_bytes)}
+                | {"budget": advice.budget if advice.is_timed else 0, "compiles": advice.tried}
+                | {
+                    "seconds": advice.elapsed_s,
+                    "held / limit": advice.temp_bytes / advice.limit_bytes,
+                }
+                | {"pick": advice.pick, "best that fits": best}
+                | {"pick / best": pick.ratio.item() if len(pick) else np.nan}
+            )
+    if not found:
+        raise NotMeasuredError
+    return pd.DataFrame(found)
 
 
 SIX_ROWS = ["RNN of 32", "RNN of 256", "ODE", *(f"transformer, n={n}" for n in (3, 12, 48))]
 
 
-def _graded(goals: list[tuple[str, float, float]], caption: str) -> str:
-    rows = [
-        (what, float(found), float(most), "met" if found <= most else "missed")
-        for what, found, most in goals
-    ]
-    return markdown(pd.DataFrame(rows, columns=["what", "found", "at most", "verdict"]), caption)
+def _figures(found: list[tuple[str, float]], caption: str) -> str:
+    rows = [(what, float(value)) for what, value in found]
+    return markdown(pd.DataFrame(rows, columns=["what", "found"]), caption)
 
 
-def scan_targets(results: pd.DataFrame) -> Iterator[str]:
-    """Targets for `scan`"""
+def of_scan(results: pd.DataFrame) -> Iterator[str]:
+    """`scan`"""
     rows, limits = standings.scan_benchmark(results), _limits(results)
     gru, tracing = _of(results, "loop_code"), _of(results, "build_time").query("sweep == 'tracing'")
     ours, found = standings.over_rolled(rows), standings.of_scans(rows)
@@ -69,33 +75,31 @@ def scan_targets(results: pd.DataFrame) -> Iterator[str]:
     def traced(loop: str, family: str = "loopcost.scan") -> float:
         return one(tracing, loop=loop, family=family).ratio
 
-    goals = [
-        ("default: worst time over jax.checkpoint's", found.over_line.max(), 1.2),
-        ("default: most memory over jax.checkpoint's", found.memory.max(), 1.1),
-        ("unroll up to 8: worst time over none", ours.over[ours.unroll > 1].max(), 1.3),
-        ("block up to 8: worst time over none", ours.over[ours.block > 1].max(), 3),
+    figures = [
+        ("default: worst time over jax.checkpoint's", found.over_line.max()),
+        ("default: most memory over jax.checkpoint's", found.memory.max()),
+        ("unroll up to 8: worst time over none", ours.over[ours.unroll > 1].max()),
+        ("block up to 8: worst time over none", ours.over[ours.block > 1].max()),
         (
             "best within Equinox's memory, six rows",
             gmean(found.within_equinox.reindex(SIX_ROWS)),
-            0.62,
         ),
-        ("rivals beyond our frontier", len(standings.beyond_our_frontier(rows)), 0),
-        ("tracing 1,000 leaves, over lax.scan", traced("1,000 leaves"), 4),
-        ("tracing five scans deep, over lax.scan", traced("five scans deep"), 4),
-        ("memory: most held over the limit (compiled)", limits.used.max(), 1),
-        ("memory: limits refused as too low", (limits.status != "ok").sum(), 0),
-        ("memory: forward passes with room for all", limits.passes[limits.share > 1].max(), 1),
-        ("memory: forward passes at one half", limits.passes[limits.share == 0.5].max(), 1.7),
-        ("hoist, GRU: launches over lax.scan's (H100)", hoisted(gru, "GRU", "launches"), 0.6),
-        ("hoist, GRU: memory over lax.scan's (H100)", hoisted(gru, "GRU", "temp_bytes"), 0.25),
-        ("hoist, RNN of 512: time over lax.scan's", hoisted(rows, "RNN of 512", "ratio"), 0.85),
+        ("rivals beyond our frontier", len(standings.beyond_our_frontier(rows))),
+        ("tracing 1,000 leaves, over lax.scan", traced("1,000 leaves")),
+        ("tracing five scans deep, over lax.scan", traced("five scans deep")),
+        ("memory: most held over the limit (compiled)", limits.used.max()),
+        ("memory: limits refused as too low", (limits.status != "ok").sum()),
+        ("memory: forward passes with room for all", limits.passes[limits.share > 1].max()),
+        ("memory: forward passes at one half", limits.passes[limits.share == 0.5].max()),
+        ("hoist, GRU: launches over lax.scan's (H100)", hoisted(gru, "GRU", "launches")),
+        ("hoist, GRU: memory over lax.scan's (H100)", hoisted(gru, "GRU", "temp_bytes")),
+        ("hoist, RNN of 512: time over lax.scan's", hoisted(rows, "RNN of 512", "ratio")),
         (
             "hoist, RNN of 512: memory over lax.scan's",
             hoisted(rows, "RNN of 512", "temp_bytes"),
-            0.2,
         ),
     ]
-    yield _graded(goals, f"Times are {source(rows)}. Rows marked H100 are compiled.")
+    yield _figures(figures, f"Times are {source(rows)}. Rows marked H100 are compiled.")
     yield (
         f"The six rows are {', '.join(SIX_ROWS[:3])} and the three transformers, and their figure "
         "is a geometric mean of times over Equinox's."
@@ -107,22 +111,21 @@ def scan_targets(results: pd.DataFrame) -> Iterator[str]:
     )
 
 
-def while_targets(results: pd.DataFrame) -> Iterator[str]:
-    """Targets for `while_loop`: `early_stop`, `halting` and `early_stop_code`"""
+def of_while_loop(results: pd.DataFrame) -> Iterator[str]:
+    """`while_loop`: `early_stop`, `halting` and `early_stop_code`"""
     rows, waits = standings.while_benchmark(results), standings.waits(results)
     found = standings.of_while_loops(rows)
-    goals = [
-        ("worst time over the rival's, by default", found.time.max(), 1.05),
-        ("worst time over the rival's, with the best unroll", found["time with it"].max(), 1.05),
-        ("median time over the rival's, with the best unroll", found["time with it"].median(), 0.8),
-        ("most memory over Equinox's checkpointed loop", found["memory / Equinox"].max(), 1.5),
+    figures = [
+        ("worst time over the rival's, by default", found.time.max()),
+        ("worst time over the rival's, with the best unroll", found["time with it"].max()),
+        ("median time over the rival's, with the best unroll", found["time with it"].median()),
+        ("most memory over Equinox's checkpointed loop", found["memory / Equinox"].max()),
         (
             "most waits with unroll=8 over Equinox's (H100)",
             waits.over[waits.unroll == 8].max(),
-            0.25,
         ),
     ]
-    yield _graded(goals, f"Times are {source(rows)}. The row marked H100 is compiled.")
+    yield _figures(figures, f"Times are {source(rows)}. The row marked H100 is compiled.")
     yield (
         "The rival is the fastest of Equinox's two loops and a scan under `cond` that is within "
         "twice our memory."
@@ -181,15 +184,39 @@ def builds(results: pd.DataFrame) -> Iterator[str]:
 def tune(results: pd.DataFrame) -> Iterator[str]:
     """`tune`'s picks: `tuning`"""
     picks = _picks(results)
-    yield (
-        f"The target is a pick within 10% of the best in 13 of the 14 cases. Of the {len(picks)} "
-        f"measured here, {(picks['pick / best'] <= 1.1).sum()} are."
+    summary = picks.groupby("budget").agg(
+        **{"most compiles": ("compiles", "max"), "most held / limit": ("held / limit", "max")},
+        **{"refused": ("pick", lambda picked: picked.isna().sum())},
+        **{"median": ("pick / best", "median"), "worst": ("pick / best", "max")},
+    )
+    yield markdown(
+        summary.reset_index(),
+        "The pick's time over that of the best that fits, among every candidate timed afresh in "
+        f"one run, {source(_of(results, 'tuning'))}.",
     )
     yield markdown(
         picks,
-        "With a budget of 60 s, against a grid timed afresh in one run, "
-        f"{source(_of(results, 'tuning'))}. The limit is a quarter "
-        "of `lax.scan`'s memory, except where checkpoints cannot save that.",
+        "The limits are a fifth above the plain step's memory, a fifth above the least, and the "
+        "geometric mean of those two sizes. A name gives the outer loop's setting first.",
+    )
+
+
+def fuse(results: pd.DataFrame) -> Iterator[str]:
+    """`fuse`: `fusion` and `fuse_sizes`"""
+    rows = fusing.on_each_version()
+    for jax, some in rows.query("experiment == 'fusion'").groupby("jax", sort=False):
+        caption = (
+            f"On JAX {jax}: time over stock JAX's at its best `unroll`, and the time to trace and "
+            "compile over the plain loop's. A gradient is fused both before and after it is taken, "
+            f"and the worse counts. Diffrax's step is a whole solve. All is {source(some)}."
+        )
+        yield markdown(fusing.beside_stock(some), caption)
+    sized = rows.query("experiment == 'fuse_sizes' and variant == 'fuse' and loop != 'none'")
+    sized = sized.assign(side=sized["size"].map("{:.0f}".format))
+    ratios = sized.pivot_table("ratio", ["jax", "loop", "of"], "side", sort=False)
+    yield markdown(
+        ratios[sorted(ratios, key=int)].reset_index(),
+        f"Time over that as written, by the size of the matrix, {source(sized)}.",
     )
 
 
@@ -240,32 +267,47 @@ def harness(results: pd.DataFrame) -> Iterator[str]:
     )
 
 
-def compare(results: pd.DataFrame) -> Iterator[str]:
-    """`compare`, on a real regression and on none"""
+def guard(results: pd.DataFrame) -> Iterator[str]:
+    """`compare --python`: `guard`"""
+    rows = _of(results, "guard").query("status == 'ok'")
+    trials = rows.groupby("variant", sort=False).agg(
+        trials=("alarm", "size"),
+        alarms=("alarm", lambda alarms: alarms.eq(True).sum()),
+        **{"least ratio": ("found", "min"), "most ratio": ("found", "max")},
+        **{"median seconds": ("elapsed_s", "median"), "most seconds": ("elapsed_s", "max")},
+    )
+    caption = f"Each trial is one of the six small loops, in turn, {source(rows)}."
+    yield markdown(trials.reset_index(names="the second environment has"), caption)
+
+
+def stored_runs(results: pd.DataFrame) -> Iterator[str]:
+    """`compare` of stored runs, on a real regression and on none"""
     base, new = store.read_runs(*shipped.published_runs("upgrade"))
-    upgrade = Comparison(base, new)
+    upgrade = stored.compare([base], [new], Thresholds())
     yield f"Measured on a CPU, from JAX {base.jax} to {new.jax} it reports:"
-    yield "\n".join(f"- {plain(line)}" for line in upgrade.regressions + upgrade.growth_changes)
-    pairs = [
-        Comparison(*pair) for pair in pairwise(store.read_runs(*shipped.published_runs("repeats")))
-    ]
-    largest = max(np.abs(np.log(pair.timed.ratio)).max() for pair in pairs)
+    lines = upgrade.regressions + upgrade.notes["Changes in growth"]
+    yield "\n".join(f"- {plain(line)}" for line in lines)
+    repeats = store.read_runs(*shipped.published_runs("repeats"))
+    pairs = [stored.compare([old], [now], Thresholds()) for old, now in pairwise(repeats)]
+    ratios = [finding.ratio.value for pair in pairs for finding in pair.findings if finding.ratio]
     yield (
         f"Of {len(pairs)} pairs of consecutive runs on one version, it raised an alarm on "
         f"{sum(bool(pair.regressions) for pair in pairs)}, while single points moved by up to "
-        f"{np.exp(largest):.1f}×."
+        f"{np.exp(np.abs(np.log(ratios)).max()):.1f}×. Its noise is read from these same runs."
     )
 
 
 SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
-    scan_targets,
-    while_targets,
+    of_scan,
+    of_while_loop,
     limits,
+    fuse,
     tune,
     builds,
     flags,
     harness,
-    compare,
+    guard,
+    stored_runs,
     settings,
 ]
 

@@ -14,6 +14,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from loopcost.study.display import imports
+
 CHAPTERS = (
     "summary", "pallas_loop", "machine_code", "universal_transformer", "traffic",
     "checkpointed_scan", "halting", "small_loops", "methods",
@@ -26,6 +28,12 @@ RICHEST_FIRST = [
     "text/html",
     "text/plain",
 ]
+DOWNLOADS = {
+    "svg": ("SVG", "image/svg+xml"),
+    "csv": ("CSV", "text/csv"),
+    "md": ("Markdown", "text/markdown"),
+}
+FOUR_CURVES = "four-curves.md"
 
 
 def _python(code: str, language: str = "python", _: str = "") -> str:
@@ -54,11 +62,14 @@ class Page:
             if token.type in ("heading_open", "heading_close") and chapter != CHAPTERS[0]:
                 token.tag = f"h{int(token.tag[1]) + 1}"
                 if token.type == "heading_open" and following:
-                    anchor = chapter if token.tag == "h2" else f"{chapter}-{len(self.contents)}"
-                    token.attrSet("id", anchor)
                     title = following.content.replace("`", "")
+                    # A section has the anchor that Jupyter gives it, after its chapter's name.
+                    section = f"{chapter}-{title.replace(' ', '-')}"
+                    anchor = chapter if token.tag == "h2" else section
+                    token.attrSet("id", anchor)
                     self.contents.append({"tag": token.tag, "title": title, "anchor": anchor})
         html = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
+        html = re.sub(r'href="(\w+)\.ipynb#', r'href="#\1-', html)
         html = re.sub(r'href="(\w+)\.ipynb"', r'href="#\1"', html)
         return Markup(
             re.sub(r"(?s)<table>.*?</table>", r'<div class="scroll" tabindex="0">\g<0></div>', html)
@@ -72,21 +83,37 @@ class Page:
         content = data.encode() if kind == "image/svg+xml" else base64.b64decode(data)
         name = output.metadata.get("name", f"figure-{len(self.figures) + 1}")
         self.figures[f"{name}.{kind.removeprefix('image/').removesuffix('+xml')}"] = content
-        address = f"data:{kind};base64,{base64.b64encode(content).decode()}"
-        width = output.metadata.get(kind, {}).get("width")
+        files = {f"{name}.{end}": text for end, text in output.metadata.get("files", {}).items()}
+        self.figures |= {file: text.encode() for file, text in files.items()}
+        phone = output.metadata.get("phone")
         return {
             "number": None if folded else self.numbered,
-            "src": address,
-            "width": width,
+            "src": _address(kind, content),
+            "width": output.metadata.get(kind, {}).get("width"),
+            "phone": phone and {"src": f"data:image/png;base64,{phone.png}", "width": phone.width},
             "alt": name.replace("-", " "),
+            "downloads": [
+                {"file": file, "label": label, "src": _address(media, self.figures[file])}
+                for end, (label, media) in DOWNLOADS.items()
+                if (file := f"{name}.{end}") in files
+            ],
         }
+
+
+def _address(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def render(notebooks: Path) -> Page:
     page, book = Page(), nbformat.v4.new_notebook()
     for chapter in CHAPTERS:
-        for cell in nbformat.read(notebooks / f"{chapter}.ipynb", 4).cells:
+        cells = nbformat.read(notebooks / f"{chapter}.ipynb", 4).cells
+        setup = [cell.source for cell in cells if "setup" in cell.metadata.get("tags", [])]
+        for cell in cells:
             tags = cell.metadata.setdefault("tags", [])
+            if "live" in tags:
+                code = cell.source.partition("\n")[2] if "fold" in tags else cell.source
+                cell.metadata.to_paste = imports.added_to(code, "\n".join(setup[:1]))
             if not {"parameters", "injected-parameters", "setup"} & set(tags):
                 cell.id, cell.metadata.chapter = f"cell-{len(book.cells)}", chapter
                 book.cells.append(cell)
@@ -98,4 +125,6 @@ def render(notebooks: Path) -> Page:
     resources = {"page": page, "style": style, "kinds": RICHEST_FIRST}
     # nbconvert copies its resources, so the page that the template filled in is the returned one.
     html, used = exporter.from_notebook_node(book, resources)
-    return Page(html, used["page"].figures)
+    figures = used["page"].figures
+    tables = [content for name, content in figures.items() if name.endswith(".md")]
+    return Page(html, figures | ({FOUR_CURVES: b"\n".join(tables)} if tables else {}))

@@ -16,7 +16,7 @@ from loopcost.study.report import benchmarks, build, page
 _QUOTED = re.compile(r"(?<=<!-- )(\S+) -->\n.*?(?=<!-- /\1 -->)", re.DOTALL)
 
 
-def _quoting_the_summary(readme: str, notebooks: Path) -> str:
+def _quoting_the_summary(manual: str, notebooks: Path) -> str:
     """Between `<!-- TAG -->` and `<!-- /TAG -->` go the summary's cells with that tag."""
     cells = nbformat.read(notebooks / "summary.ipynb", 4).cells
 
@@ -24,26 +24,24 @@ def _quoting_the_summary(readme: str, notebooks: Path) -> str:
         parts = []
         for cell in (cell for cell in cells if match[1] in cell.metadata.get("tags", [])):
             if cell.cell_type == "markdown":
-                # A line to paste is not an example that runs, as `python` means in the docs.
-                source = cell.source.replace("```python", "```py")
-                parts.append(re.sub(r"(?m)^## ", "### ", source))
+                parts.append(re.sub(r"(?m)^## ", "### ", cell.source))
             outputs = (output.get("data", {}) for output in cell.get("outputs", []))
             parts += [data["text/markdown"] for data in outputs if "text/markdown" in data]
-        text = re.sub(r"\]\((\w+\.ipynb)\)", r"](notebooks/\1)", "\n\n".join(parts))
+        text = re.sub(r"\]\((\w+\.ipynb)", r"](notebooks/\1", "\n\n".join(parts))
         return f"{match[1]} -->\n{text}\n"
 
-    return _QUOTED.sub(quote, readme)
+    return _QUOTED.sub(quote, manual)
 
 
 def derived_files(root: Path) -> dict[Path, bytes]:
-    """What the report, its figures, the benchmarks and the README should hold."""
+    """What the report, its figures, the benchmarks, the recipes and the README should hold."""
     rendered, results = page.render(root / "notebooks"), evidence.load()
-    readme = (root / "README.md").read_text("utf-8")
     texts = {
-        root / "README.md": _quoting_the_summary(readme, root / "notebooks"),
-        root / "docs" / "index.html": rendered.html,
-        root / "docs" / "benchmarks.md": benchmarks.page(results),
+        path: _quoting_the_summary(path.read_text("utf-8"), root / "notebooks")
+        for path in (root / "README.md", root / "docs" / "recipes.md")
     }
+    texts[root / "docs" / "index.html"] = rendered.html
+    texts[root / "docs" / "benchmarks.md"] = benchmarks.page(results)
     files = {path: text.encode() for path, text in texts.items()}
     return files | {root / "figures" / name: png for name, png in rendered.figures.items()}
 
@@ -67,16 +65,32 @@ def _without_traces_of_the_run(notebook: Path) -> str:
     return json.dumps(content, indent=1, sort_keys=True, ensure_ascii=False) + "\n"
 
 
+def require_true_prose(notebooks: Path) -> None:
+    """A reader's own run gets a notice beside a claim that it contradicts. Ours gets new prose."""
+    denials = [
+        f"{path.name}: {output.data['text/markdown']}"
+        for path in sorted(notebooks.glob("*.ipynb"))
+        for cell in nbformat.read(path, 4).cells
+        for output in cell.get("outputs", [])
+        if output.get("metadata", {}).get("contradicts")
+    ]
+    if denials:
+        raise ValueError(
+            "\n".join(["the results contradict the prose, so rewrite that:", *denials])
+        )
+
+
 def publish(progress: Callable[[str], None]) -> None:
     _write_what_the_models_use()
     with tempfile.TemporaryDirectory() as name:
         build.execute([*page.CHAPTERS, "your_loop"], Path(name), {}, progress)
+        require_true_prose(Path(name))
         for notebook in Path(name).glob("*.ipynb"):
             (shipped.NOTEBOOKS / notebook.name).write_text(
                 _without_traces_of_the_run(notebook), "utf-8"
             )
     files = derived_files(shipped.ROOT)
-    for figure in (shipped.ROOT / "figures").glob("*.png"):
+    for figure in (shipped.ROOT / "figures").iterdir():
         figure.unlink()
     for path, content in files.items():
         path.parent.mkdir(exist_ok=True)

@@ -15,14 +15,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NoReturn, TypeVar
-
-import psutil
+from typing import IO, Generic, NoReturn, TypeVar
 
 from loopcost.measure.privacy import without_paths
-from loopcost.study.running.messages import Reply, Request
 
 Message = TypeVar("Message")
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
 
 _XLA_FATAL = re.compile(r"F\d{4}")
 LAST_WORDS_S = 5
@@ -45,22 +44,38 @@ def _pump(pipe: IO[bytes], put: Callable[[Message], None], at_end: Callable[[], 
     threading.Thread(target=run, daemon=True).start()
 
 
-def _send(message: Request | Reply, pipe: IO[bytes]) -> None:
+def _send(message: object, pipe: IO[bytes]) -> None:
     pipe.write(pickle.dumps(message))
     pipe.flush()
 
 
-class Child:
-    def __init__(self, module: str, env: Mapping[str, str], log: Path | None, first: str) -> None:
+# The child runs this very package, installed or not, and borrows none of the packages beside it.
+_LAUNCH = """
+import importlib.util, os, sys
+replies = os.dup(1)
+os.dup2(2, 1)
+spec = importlib.util.spec_from_file_location("loopcost", {package!r})
+sys.modules["loopcost"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["loopcost"])
+{first}
+import {module} as worker
+worker.main(replies)
+"""
+
+
+class Child(Generic[Request, Reply]):
+    def __init__(
+        self,
+        module: str,
+        env: Mapping[str, str],
+        log: Path | None,
+        first: str,
+        python: str = sys.executable,
+    ) -> None:
         """The child runs the statement `first`, and then the module's `main`."""
-        # The child must find this very package, from any folder, installed or not.
-        home = str(Path(__file__).parents[3])
-        launch = (
-            f"import os, sys; sys.path.append({home!r}); replies = os.dup(1); os.dup2(2, 1); "
-            f"{first}; import {module} as m; m.main(replies)"
-        )
+        package = str(Path(__file__).parents[2] / "__init__.py")
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", launch],
+            [python, "-P", "-c", _LAUNCH.format(package=package, first=first, module=module)],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -107,6 +122,8 @@ class Child:
 
     def cpu_seconds(self) -> float:
         """What it has used so far, with the programs that it starts, such as ptxas."""
+        import psutil  # A worker of `compare` may have only JAX.
+
         total = 0.0
         with suppress(psutil.Error):
             child = psutil.Process(self.process.pid)

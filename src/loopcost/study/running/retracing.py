@@ -16,7 +16,7 @@ from loopcost.measure.store import HARNESS, Identity, StoredPoint, StoreError
 from loopcost.measure.verdicts import Verdict
 from loopcost.measure.writer import writing
 from loopcost.study import fingerprint
-from loopcost.study.parameters import Parameters
+from loopcost.study.parameters import FILES, Parameters
 from loopcost.study.plan import Plan
 from loopcost.study.running import environment
 from loopcost.study.running.messages import Retrace
@@ -34,9 +34,11 @@ def judge(point: StoredPoint, today: Mapping[str, str]) -> Verdict:
     return "same" if stored.keys() == today.keys() else "unchecked"
 
 
-def entry(point: StoredPoint, verdict: Verdict, kernel: str | None = None) -> dict[str, str]:
-    """What to keep of a verdict. One on a reader's kernel holds only while that is at hand."""
-    source = fingerprint.of_experiment(point.experiment, kernel)
+def entry(
+    point: StoredPoint, verdict: Verdict, files: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """What to keep of a verdict. One on a reader's function holds only while that is at hand."""
+    source = fingerprint.of_experiment(point.experiment, files)
     return verdicts.entry(point, verdict, source) if source and verdict != "unchecked" else {}
 
 
@@ -61,7 +63,7 @@ class Checker:
                 self._tasks[name] = {task.identity: task for task in schedule([name], plan)}
         except (KeyError, TypeError, ValueError) as error:
             return self._unchecked(point, str(error))
-        source = fingerprint.of_experiment(name, plan.kernel)
+        source = fingerprint.of_experiment(name, plan.files)
         if point.source == source:
             return "same"
         if (known := verdicts.look_up(self.kept, point, source)) != "unchecked":
@@ -83,8 +85,8 @@ def _verdicts(run: store.Run, report: Callable[[str], None]) -> Iterator[dict[st
 
     @cache
     def plan_of(experiment: str) -> Plan:
-        # A run does not hold the path to a reader's own kernel.
-        chosen = run.header["experiments"].get(experiment, {}) | {"kernel": None}
+        # A run does not hold the path to a reader's own file.
+        chosen = run.header["experiments"].get(experiment, {}) | dict.fromkeys(FILES)
         plan = Plan.on(Parameters(run.header["profile"], **chosen), run.header["machine"])
         return replace(plan, device="cpu")
 

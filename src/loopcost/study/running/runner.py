@@ -98,7 +98,7 @@ def measure(
         names = list(dict.fromkeys(task.experiment for task in tasks))
         header = {"profile": parameters.profile, "seed": SEED, "commit": commit}
         header |= {"machine": found, "experiments": dict.fromkeys(names, parameters.overrides)}
-        sources = {name: fingerprint.of_experiment(name, parameters.kernel) for name in names}
+        sources = {name: fingerprint.of_experiment(name, parameters.files) for name in names}
         checker = retracing.Checker(supervisor, verdicts.read(folder), lambda _: on_machine, report)
         try:
             finished = writer.begin(header)
@@ -127,7 +127,7 @@ def _check(
                 "the budget ended while the stored points were checked against the edited code; "
                 "run again to go on"
             ) from None
-        writer.remember(retracing.entry(point, verdict, checker.tracer.parameters.kernel))
+        writer.remember(retracing.entry(point, verdict, checker.tracer.parameters.files))
         if verdict == "changed":
             raise MadeOtherwiseError(
                 f"{writer.folder} holds a run made otherwise (a program of {point} has changed "
@@ -239,10 +239,10 @@ class _Visit:
         if old and (lost := _lost(old, point)):
             self.report(f"    The earlier try is kept, for {', '.join(sorted(lost))} worked in it.")
             # If it lacked a variant, that has now been tried, and must not hold up every command.
-            self.writer.remember(retracing.entry(old, "same", self.plan.kernel))
+            self.writer.remember(retracing.entry(old, "same", self.plan.files))
             return
         (self.writer.replace if old else self.writer.append)(point)
-        self.writer.remember(retracing.entry(point, "same", self.plan.kernel))
+        self.writer.remember(retracing.entry(point, "same", self.plan.files))
         stored[point.identity] = point
 
     @staticmethod

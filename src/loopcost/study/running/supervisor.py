@@ -20,6 +20,7 @@ from loopcost.study.running.messages import (
     Measure,
     Measured,
     Reply,
+    Request,
     Retrace,
     Traced,
 )
@@ -55,7 +56,7 @@ class Supervisor:
     ) -> None:
         self.parameters, self.log, self.deadline = parameters, log, deadline
         self.variables = variables
-        self.child: Child | None = None
+        self.child: Child[Request, Reply] | None = None
         self.serving: tuple[Mapping[str, str], int] | None = None
         self.description: Description | None = None
         self.built = 0
@@ -70,8 +71,8 @@ class Supervisor:
             problem = "JAX did not start"
             if "backend" in str(error).lower() or "AssertionError" in str(error):
                 problem = f"device {self.parameters.device!r} was asked for, but JAX found none"
-            elif self.parameters.kernel:
-                problem = "the kernel's file could not be loaded"
+            elif self.parameters.files:
+                problem = f"the {next(iter(self.parameters.files))}'s file could not be loaded"
             raise ValueError(f"{problem} ({error})") from None
         assert self.description
         found = self.description.machine
@@ -82,13 +83,12 @@ class Supervisor:
             raise ValueError(f"devices={self.parameters.devices}, but JAX has {found['devices']}")
         return self.description
 
-    def _start(self, env: Mapping[str, str], repeat: int) -> Child:
+    def _start(self, env: Mapping[str, str], repeat: int) -> Child[Request, Reply]:
         if self.child and self.serving == (env, repeat):
             return self.child
         self.close()
         variables = environment.of_worker(self.parameters.device, env, self.variables)
-        kernel = self.parameters.kernel
-        first = f"import {user_file.__name__} as f; f.load({kernel!r})" if kernel else "pass"
+        first = user_file.importing(self.parameters.files.values())
         self.child, self.serving = Child(worker.__name__, variables, self.log, first), (env, repeat)
         self.child.send(Describe())
         description = self._receive(self.child)
@@ -101,7 +101,7 @@ class Supervisor:
             self.child.stop()
         self.child = None
 
-    def _receive(self, child: Child) -> Reply:
+    def _receive(self, child: Child[Request, Reply]) -> Reply:
         start = last_busy = time.monotonic()
         used_s = child.cpu_seconds()
         while not (reply := child.receive(min(LOOK_EVERY_S, self.deadline - time.monotonic()))):

@@ -1,0 +1,1 @@
+"""`loopcost compare --python`: two environments, sampled in turn."""

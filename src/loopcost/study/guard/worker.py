@@ -1,0 +1,119 @@
+"""The process that keeps one point's programs ready in an environment, and times them on request.
+
+The environment need not have loopcost, and for a reader's own loop it needs only JAX. Its NumPy
+may be another, so no array is sent back.
+"""
+
+import hashlib
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from loopcost.measure import agreement, machine
+from loopcost.measure.bench import Entry
+from loopcost.measure.machine import Machine
+from loopcost.measure.program import Program
+from loopcost.measure.records import WHOLE_POINT, describe_error, status_of
+from loopcost.study.experiments import Timings
+from loopcost.study.plan import Plan
+from loopcost.study.running import isolation
+from loopcost.study.running.messages import Describe
+from loopcost.study.running.schedule import Task
+
+VALUES_KEPT = 1000
+"""Of each output, spread evenly over it."""
+_OPERATION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*? [a-z][\w\-]*)\(", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Build:
+    task: Task
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Built:
+    status: str = "ok"
+    detail: str = ""
+    temp_bytes: int | None = None
+    build_s: float | None = None
+    calls: int = 1
+    """That fill one sample."""
+    digests: dict[str, str] = field(default_factory=dict)
+    outputs: list[tuple[str, list[complex]]] = field(default_factory=list)
+    """The type of each, and some of its values."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    calls: int
+
+
+Request = Describe | Build | Sample
+Reply = Machine | dict[str, Built] | float
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _some_values(leaf: np.ndarray) -> tuple[str, list[complex]]:
+    return leaf.dtype.name, leaf.ravel()[:: 1 + leaf.size // VALUES_KEPT].astype(complex).tolist()
+
+
+@dataclass
+class _Worker:
+    programs: dict[str, Program] = field(default_factory=dict)
+
+    def handle(self, request: Request, reply: Callable[[Reply], None]) -> None:
+        match request:
+            case Describe():
+                jax.jit(jax.numpy.sin)(1.0)  # The first build pays for starting up.
+                reply(machine.describe())
+            case Build():
+                reply(self._build_point(request))
+            case Sample(label, calls):
+                reply(self.programs[label].sample(calls))
+
+    def _build_point(self, request: Build) -> dict[str, Built]:
+        self.programs = {}
+        try:
+            work = request.task.work(request.plan)
+        except Exception as error:
+            return {WHOLE_POINT: Built(status_of(error), describe_error(error))}
+        entries = work.entries if isinstance(work, Timings) and work.timed else {}
+        return {str(name): self._build(str(name), entry) for name, entry in entries.items()}
+
+    def _build(self, label: str, entry: Entry) -> Built:
+        try:
+            lowered = entry.lower()
+            program = entry.ready(lowered.compile())
+            output, _ = program.call()
+            entry.check(output)
+            calls = program.calibrate(program.call()[1])
+        except Exception as error:
+            return Built(status_of(error), describe_error(error))
+        self.programs[label] = program
+        assert isinstance(program.executable, jax.stages.Compiled)
+        operations = sorted(_OPERATION.findall(program.executable.as_text() or ""))
+        return Built(
+            temp_bytes=program.temp_bytes,
+            build_s=program.trace_s + program.compile_s,
+            calls=calls,
+            digests={
+                "program": _short(lowered.module.as_text()),
+                "compiled code": _short(str(operations)),
+            },
+            outputs=[_some_values(leaf) for leaf in agreement.to_host(output)],
+        )
+
+
+def main(replies: int) -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    warnings.simplefilter("ignore", DeprecationWarning)
+    isolation.serve(_Worker().handle, replies)
