@@ -107,7 +107,7 @@ def _ratios(before: pd.DataFrame, after: pd.DataFrame, noise: _Noise) -> dict[st
         .agg(log_s=("log_s", "mean"), error=("error", "mean"), count=("log_s", "size"))
         for rows in (before, after)
     )
-    both = old.join(new, how="inner", lsuffix="_old")
+    both = old.merge(new, on="case", suffixes=("_old", ""))
     if both.empty:
         return {}
     logs, shrink = both.log_s - both.log_s_old, (1 / both["count"] + 1 / both.count_old) ** 0.5

@@ -122,6 +122,15 @@ def _short(number: int) -> str:
     return f"{number // 1024}k" if number % 1024 == 0 else f"{number:,}"
 
 
+def _apart(ticks: list[int], most: int) -> list[int]:
+    """Those whose labels have room on a log axis, and always the last."""
+    kept, least_ratio = ticks[-1:], (ticks[-1] / ticks[0]) ** (1 / most)
+    for tick in reversed(ticks[:-1]):
+        if kept[-1] / tick >= least_ratio:
+            kept.append(tick)
+    return kept
+
+
 def _draw_curves(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
     x, y = data.columns[3:5]
     titles, cases = zip(*data.groupby("panel", sort=False), strict=True)
@@ -149,9 +158,7 @@ def _draw_curves(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
         ax.set_yscale("log")
     for ax, case, named in zip(axes, cases, ends, strict=True):
         _log_axes(ax, x, y)
-        ticks = sorted(set(case[x].astype(int)))
-        most = 4 if is_narrow or len(axes) > 2 else 8
-        ticks = ticks[:: -math.ceil(len(ticks) / most)]
+        ticks = _apart(sorted(set(case[x].astype(int))), 4 if is_narrow or len(axes) > 2 else 9)
         ax.set_xticks(ticks, list(map(_short, ticks)))
         _label(ax, list(named.values()), is_narrow)
     return figure
@@ -192,8 +199,11 @@ def _draw_tradeoff(
         star = case[case.series == DEFAULT]
         ax.plot(star[x], star[y], "*", ms=15, color=COLOURS[DEFAULT])
         _log_axes(ax, x, y)
-        if is_narrow:
+        if is_narrow and case[x].max() > 20 * case[x].min():
             ax.xaxis.set_major_locator(ticker.LogLocator(numticks=4))
+        elif is_narrow:
+            ends = (float(f"{end:.2g}") for end in (case[x].min(), case[x].max()))
+            ax.set_xticks(list(ends))
         named = case[case.series.isin([DEFAULT, *labelled, *frontier.series.iloc[[0, -1]]])]
         words = named.series.replace({DEFAULT: f"{DEFAULT} (default)"})
         words = words.str.replace(r"=dots\w+", "=dots", regex=True)

@@ -21,7 +21,7 @@ REPEATS = sorted((ROOT / "results/repeats").iterdir())
 
 
 def compare(*words):
-    result = CliRunner().invoke(app, ["compare", *map(str, words)])
+    result = CliRunner().invoke(app, ["compare", *map(str, words)], catch_exceptions=False)
     return result.exit_code, " ".join(result.output.split())
 
 
