@@ -213,7 +213,7 @@ def compare(
     thresholds, chosen = Thresholds(slower, memory), _chosen(parameters, only)
     match runs or [], python or []:
         case [base, new], [] if not chosen:
-            found = stored.compare(stored.runs_in(base), stored.runs_in(new), thresholds)
+            found = stored.compare(*stored.read_sides(base, new), thresholds)
         case [], [old, newer] if chosen:
             sides = live.Environment.at(old), live.Environment.at(newer)
             guard = live.Guard(*sides, parameters, thresholds, pairs, reporter(True))

@@ -26,11 +26,18 @@ GROWTH = ("constant", "linear", "quadratic", "cubic")
 TOGETHER = "all cases together"
 
 
-def runs_in(folder: Path) -> list[Run]:
-    """A run, or a folder of repeats of one."""
-    inside = sorted(header.parent for header in folder.expanduser().glob(f"*/{store.HEADER}"))
-    is_a_run = (folder.expanduser() / store.HEADER).exists()
-    return store.read_runs(*([folder] if is_a_run or not inside else inside))
+def _repeats_in(folder: Path) -> list[Path]:
+    """A run, or the runs in a folder of repeats."""
+    folder = folder.expanduser().resolve()
+    inside = sorted(header.parent for header in folder.glob(f"*/{store.HEADER}"))
+    return [folder] if (folder / store.HEADER).exists() or not inside else inside
+
+
+def read_sides(base: Path, new: Path) -> tuple[list[Run], list[Run]]:
+    """They are read together, so that two folders of one name get names that differ."""
+    old, now = _repeats_in(base), _repeats_in(new)
+    runs = {run.folder: run for run in store.read_runs(*old, *now)}
+    return [runs[folder] for folder in old], [runs[folder] for folder in now]
 
 
 def _rows(runs: Sequence[Run]) -> pd.DataFrame:
