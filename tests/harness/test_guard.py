@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from loopcost.cli import app
 from loopcost.measure.records import Record
-from loopcost.study.guard import live
+from loopcost.study.guard import live, worker
 from loopcost.study.guard.worker import Built
 from loopcost.study.parameters import Parameters
 
@@ -155,6 +155,18 @@ def test_the_guard_tells_a_tenth_more_from_noise(monkeypatch, factor, fewest, mo
     monkeypatch.setattr(live.Guard, "_pair", pair)
     guard = live.Guard(None, None, Parameters(loop=f"{ROOT}/examples/my_loop.py:build"))
     assert fewest <= sum(bool(guard.compare(["own_loop"]).regressions) for _ in range(40)) <= most
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (np.array([100_000, 5]), np.array([100_000, 9])),
+        (np.ones((999, 2), "float32"), np.ones((999, 2), "float32") * np.float32([1, np.nan])),
+    ],
+)
+def test_a_changed_output_is_seen(old, new):
+    before, after = (Built(outputs=[worker._some_values(leaf)]) for leaf in (old, new))
+    assert live._outputs_agree(before, before) and not live._outputs_agree(before, after)
 
 
 LOOP = """

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.scipy.linalg import cho_solve
 
 import loopcost
@@ -265,6 +266,24 @@ def test_a_recomputation_keeps_its_barrier():
     assert "optimization_barrier" in text
 
 
+def test_under_strict_promotion():
+    def factorise(a):
+        return lax.linalg.cholesky(a), lax.linalg.qr(a), lax.linalg.lu(a)
+
+    stack = (A @ A.T).astype("complex64")[None]
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = both(factorise, stack)
+    assert_close(*found)
+
+
+def test_checks_that_are_made_inside_it_are_kept():
+    def indexing(a, rows):
+        return lax.scan(lambda h, i: (h @ a + a[i], None), a, rows)[0]
+
+    checked = loopcost.fuse(checkify.checkify(indexing, checkify.index_checks))
+    assert "out-of-bounds" in jax.jit(checked)(A, jnp.array([0, 7]))[0].get()
+
+
 def test_without_jit():
     assert_close(jax.grad(loopcost.fuse(behind_a_rule))(A), jax.grad(behind_a_rule)(A))
 
@@ -334,3 +353,14 @@ def test_explain_says_whether_fuse_can_help(body, size, help):
         loops = loopcost.explain(partial(scanning, body), shape, card="cpu").loops
     assert list(loops.fuse) == [help]
     assert ("a matrix product" in str(loops.kept_out_by[0])) == (body is jnp.matmul)
+
+
+def test_explain_tells_apart_loops_from_one_line():
+    def eigenvectors(h, w):
+        return jnp.linalg.eigh(h + w)[1]
+
+    def twice(w):
+        return scanning(lambda h, w: eigenvectors(solving(h, w), w), w) + scanning(eigenvectors, w)
+
+    loops = loopcost.explain(twice, A, card="cpu").loops.query("depth == 0")
+    assert sorted(loops.fuse) == ["cannot help", "removes some"]

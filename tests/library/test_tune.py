@@ -24,6 +24,7 @@ from loopcost.tuning.verifiers import OnThisDevice
 from loopcost.workloads import whole_steps
 
 LONG_ENOUGH = 600
+BINOMIAL = partial(loopcost.scan, checkpoint="binomial")
 predict = partial(loopcost.tune, budget=0, progress=False)
 
 
@@ -116,7 +117,7 @@ def test_each_loop_gets_a_setting_of_its_own():
     limit = temp_bytes(jax.grad(stack_of_layers), *args) // 3
     advice = predict(stack_of_layers, *args, memory=limit)
     outer, inner = advice.best.loops
-    assert (outer.length, outer.code) == (3, "for i in range(3): carry, y = f(carry, None)")
+    assert (outer.length, outer.code) == (3, "for i in range(3): carry, _ = f(carry, None)")
     assert (inner.length, inner.setting.family) == (7, "jax.checkpoint")
     assert_close(
         jax.jit(jax.grad(advice.best.loss))(*args), jax.jit(jax.grad(stack_of_layers))(*args)
@@ -139,7 +140,7 @@ def test_the_tuned_loss_refuses_other_loops():
 
 
 def test_it_reaches_our_scan_inside_a_jit_that_has_been_called():
-    ours = jax.jit(partial(loss, scan=partial(loopcost.scan, checkpoint="binomial")))
+    ours = jax.jit(partial(loss, scan=BINOMIAL))
     expected = jax.grad(ours)(*ARGS)
     advice = predict(ours, *ARGS)
     assert [(loop.line, loop.setting.stock) for loop in advice.best.loops] == [(LINE, True)]
@@ -213,6 +214,29 @@ def test_nothing_fits():
     assert f"({advice.table.temp_bytes.min():,.0f} bytes)" in advice.verdict
     assert "Nothing fits" in repr(advice) and "Nothing fits" in advice._repr_html_()
     assert predict(loss, *ARGS, memory=advice.table.temp_bytes.min()).best
+
+
+def two_in_a_row(w, xs, first=lax.scan, second=lax.scan):
+    h, _ = first(lambda h, x: (jnp.tanh(w * h + x), None), w, xs)
+    return second(lambda h, _: (jnp.sin(jnp.outer(h, w)).mean(0), None), h, length=40)[0].sum()
+
+
+def test_loops_of_unlike_sizes_each_get_their_own_least():
+    first, second = (partial(loopcost.scan, memory=size) for size in (20_000, 560_000))
+    by_hand = jax.value_and_grad(partial(two_in_a_row, first=first, second=second))
+    assert predict(two_in_a_row, *ARGS, memory=int(1.02 * temp_bytes(by_hand, *ARGS))).best
+
+
+def test_the_checkpoints_of_a_gradient_inside_the_loss_are_not_lost():
+    def penalty(w, xs):
+        return jnp.sum(jax.grad(partial(loss, scan=BINOMIAL))(w, xs) ** 2)
+
+    assert predict(penalty, *ARGS, memory=temp_bytes(jax.value_and_grad(penalty), *ARGS)).best
+
+
+def test_the_code_for_a_fori_loop_says_how_its_body_changes():
+    advice = predict(lambda w: lax.fori_loop(0, 99, lambda i, x: jnp.sin(w * x + i), w), 0.5)
+    assert "f(c, i) = body(i, c), None" in advice.best.code
 
 
 def test_it_says_when_the_memory_lies_outside_every_loop():

@@ -57,11 +57,14 @@ class Loop(NamedTuple):
     one_kernel: bool
     obstacles: tuple[Obstacle, ...]
     """If there is none and the loop is not one kernel, its step touches too much memory."""
+    key: tuple[object, ...]
+    """It stays the same when loops are added to the program, as `fuse` adds them."""
 
 
 def loops(module: Module) -> list[Loop]:
     """Outermost first. Those inside one kernel are part of it, and are not listed."""
     names: Counter[str] = Counter()
+    alike: Counter[tuple[object, ...]] = Counter()
 
     def walk(computation: str, depth: int, one_kernel: bool) -> Iterator[Loop]:
         for op in module.computations[computation].values():
@@ -69,7 +72,8 @@ def loops(module: Module) -> list[Loop]:
                 names[label := module.label(op)] += 1
                 name = label if names[label] == 1 else f"{label} #{names[label]}"
                 found = () if one_kernel else tuple(dict.fromkeys(_obstacles(module, op)))
-                yield Loop(name, depth, op.known_trips, one_kernel, found)
+                alike[kind := (label, depth, op.known_trips)] += 1
+                yield Loop(name, depth, op.known_trips, one_kernel, found, (*kind, alike[kind]))
                 if one_kernel:
                     continue
             for inner in op.inside:

@@ -38,9 +38,9 @@ class CpuExplanation:
         return cpu.loops(Module(self.hlo))
 
     @cached_property
-    def _fused(self) -> dict[str, cpu.Loop]:
+    def _fused(self) -> dict[tuple[object, ...], cpu.Loop]:
         found = cpu.loops(Module(self.fused_hlo)) if self.fused_hlo else []
-        return {loop.name: loop for loop in found}
+        return {loop.key: loop for loop in found}
 
     def _what_fuse_does(self, loop: cpu.Loop) -> str:
         if loop.one_kernel:
@@ -48,7 +48,7 @@ class CpuExplanation:
         if self.fused_hlo is None:
             return NO_HELP
         # One that is no longer listed lies within a loop that has become one kernel.
-        after = self._fused.get(loop.name)
+        after = self._fused.get(loop.key)
         if after is None or after.one_kernel:
             return MAKES_ONE_KERNEL
         if not set(loop.obstacles) - set(after.obstacles):

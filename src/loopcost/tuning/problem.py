@@ -10,7 +10,7 @@ from loopcost.loops.fuse import fuse
 from loopcost.measure import idleness
 from loopcost.measure.arguments import Arguments
 from loopcost.measure.records import describe_error
-from loopcost.tuning.setting import LAX_WHILE, WHILE, Setting
+from loopcost.tuning.setting import AS_WRITTEN, LAX_WHILE, WHILE, Setting
 from loopcost.tuning.sites import Loss, Site, with_settings
 
 Step = Callable[[Loss], Callable[..., object]]
@@ -104,6 +104,8 @@ class Problem:
             )
 
     def loss(self, plan: Plan) -> Loss:
+        if AS_WRITTEN in plan.settings:
+            return self._loss
         settings = dict(zip(self.sites, plan.settings, strict=True))
         loss = with_settings(self._loss, settings, self._require_the_same_loops)
         return fuse(loss) if plan.is_fused else loss

@@ -10,7 +10,16 @@ from loopcost.loops.fuse import would_change
 from loopcost.loops.memory.limits import LimitTooLowError
 from loopcost.tuning.estimate import Estimate
 from loopcost.tuning.problem import Plan, Problem
-from loopcost.tuning.setting import DEFAULT, HOISTED, LAX_WHILE, PYTHON, STOCK, WHILE, Setting
+from loopcost.tuning.setting import (
+    AS_WRITTEN,
+    DEFAULT,
+    HOISTED,
+    LAX_WHILE,
+    PYTHON,
+    STOCK,
+    WHILE,
+    Setting,
+)
 from loopcost.tuning.sites import Site
 
 TIE = 1.03
@@ -44,7 +53,7 @@ def schedules(site: Site, plain: Setting) -> list[Setting]:
 
 def _refinements(site: Site, setting: Setting) -> Iterator[Setting]:
     """Changes whose gain only a timing or a card's model can tell."""
-    if setting.function in (PYTHON.function, LAX_WHILE.function):
+    if setting.function in (PYTHON.function, LAX_WHILE.function, AS_WRITTEN.function):
         return
     longer = [k for k in UNROLLS if setting.unroll < k <= (site.length or math.inf)]
     yield from (replace(setting, unroll=k) for k in longer[:2])
@@ -128,6 +137,8 @@ class Proposals:
 
     def neighbours(self, plan: Plan) -> list[Plan]:
         """With another schedule at one site."""
+        if AS_WRITTEN in plan.settings:
+            return []
         sites = zip(self.problem.sites, self.problem.plain.settings, strict=True)
         return [
             plan.having(place, setting)
@@ -162,10 +173,30 @@ class Proposals:
             filter(fits, plans), key=lambda plan: (self.estimate(plan).seconds, plan.name)
         )
 
-    def smallest(self, refused: Collection[Plan]) -> Plan | None:
-        plans = [*self.estimates, *self.ladder[:1]]
-        can_work = [p for p in plans if p not in refused and self.estimate(p) != _CANNOT_TRACE]
-        return min(can_work, key=self.bytes, default=None)
+    def _each_at_its_least(self) -> Plan:
+        """One `memory=` for all would give every loop as much as the neediest one."""
+        plan = self._everywhere(DEFAULT)
+        for place, least_of_all in enumerate(self._limited(1).settings):
+            try:
+                if self.problem.sites[place].depth == 0:
+                    self.problem.jaxpr(plan.having(place, least_of_all))
+            except LimitTooLowError as refusal:
+                plan = plan.having(place, replace(least_of_all, memory=refusal.least))
+            except Exception:  # It is compiled if it is needed, and its failure is recorded then.
+                continue
+        return plan
+
+    def last_resorts(self) -> list[Plan]:
+        """The plans that hold least. Shapes rank these badly, so none is ruled out by them."""
+        found = [self._everywhere(STOCK), *self.ladder[:1]]
+        if sum(site.depth == 0 for site in self.problem.sites) > 1:
+            found.append(self._each_at_its_least())
+        # A gradient that is taken inside the loss has lost the checkpoints that the user gave it.
+        untouched = Plan((AS_WRITTEN,) * len(self.problem.sites))
+        if self.estimate(untouched).bytes < self.estimate(self.problem.plain).bytes / RUNG:
+            found.append(untouched)
+        found.append(min(self.estimates, key=self.bytes))
+        return sorted(dict.fromkeys(found), key=lambda plan: self.estimate(plan).seconds)
 
     def refinements(self, plan: Plan, can_time: bool) -> list[Plan]:
         found = [

@@ -28,8 +28,6 @@ EXPLORING, HEATS = 0.7, 0.85
 """The shares of the budget by which compiling ends, and the heats. The rest is for the final."""
 HOPES = (1.25, 1.1, 1.0, 0.95)
 """For each compile after the plain one: how far over the room a plan may seem, and be tried."""
-LAST_RESORTS, BEYOND_HOPE = 4, 1.5
-"""While nothing fits, so many of the smallest plans are tried, if they seem within this factor."""
 WORTH_TIMING = 1.6
 """Shapes are not trusted to rank two plans whose times seem within this factor."""
 
@@ -149,12 +147,9 @@ class Search:
             if plan is None or plan in self.tried:
                 break
             self._try(plan)
-        for resort in range(LAST_RESORTS):
-            if self.fitting or (plan := proposals.smallest(self.refused)) is None:
-                break
-            if resort and proposals.bytes(plan) > BEYOND_HOPE * self.verifier.room:
-                break
-            self._try(plan)
+        for plan in [] if self.fitting else proposals.last_resorts():
+            if not self.fitting and plan not in self.tried:
+                self._try(plan)
 
     def _worth_trying(self) -> list[Plan]:
         """Refinements of the leader take turns with the other plans that seem to fit."""

@@ -13,7 +13,12 @@ from loopcost.loops.scan import scan
 from loopcost.loops.while_loop import while_loop
 
 Function = Literal[
-    "lax.scan", "Python loop", "loopcost.scan", "lax.while_loop", "loopcost.while_loop"
+    "lax.scan",
+    "Python loop",
+    "loopcost.scan",
+    "lax.while_loop",
+    "loopcost.while_loop",
+    "as written",
 ]
 
 
@@ -118,3 +123,5 @@ class Setting:
 PLAIN, STOCK, PYTHON = Setting("lax.scan"), Setting("lax.scan", "step"), Setting("Python loop")
 DEFAULT, HOISTED = Setting(), Setting(hoist=True)
 LAX_WHILE, WHILE = Setting("lax.while_loop"), Setting("loopcost.while_loop")
+AS_WRITTEN = Setting("as written")
+"""For every loop of a loss at once, which is then not rewritten at all."""

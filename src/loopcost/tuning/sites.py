@@ -19,7 +19,7 @@ from loopcost.loops.front import being_tuned
 from loopcost.loops.leaves import Leaves
 from loopcost.loops.while_loop import stepping_of
 from loopcost.loops.with_scan import Replacing
-from loopcost.tuning.setting import LAX_WHILE, PLAIN, WHILE, Setting
+from loopcost.tuning.setting import AS_WRITTEN, LAX_WHILE, PLAIN, WHILE, Setting
 
 Loss = Callable[..., object]
 
@@ -40,6 +40,8 @@ class Site:
     """How to write its arguments after the body, in the line to paste."""
     can_be_replayed: bool = field(default=True, compare=False)
     has_products: bool = field(default=False, compare=False)
+    has_ys: bool = field(default=False, compare=False)
+    is_a_fori_loop: bool = field(default=False, compare=False)
     depth: int = field(default=0, compare=False)
     is_batched: bool = field(default=False, compare=False)
     """Whether a `vmap` inside the loss lies around it."""
@@ -50,12 +52,18 @@ class Site:
 
     def code(self, setting: Setting) -> str:
         """What to paste here."""
-        if setting.function != "Python loop":
-            return setting.code(self.arguments, self.is_batched)
-        steps = f"range({self.length})"
-        steps = f"reversed({steps})" if "reverse" in self.arguments else steps
-        x = "None" if "length" in self.arguments else "jax.tree.map(lambda a: a[i], xs)"
-        return f"for i in {steps}: carry, y = {setting.body}(carry, {x})"
+        if setting == AS_WRITTEN:
+            return "...  # Keep it as it is."
+        code = setting.code(self.arguments, self.is_batched)
+        if setting.function == "Python loop":
+            steps = f"range({self.length})"
+            steps = f"reversed({steps})" if "reverse" in self.arguments else steps
+            x = "None" if "None" in self.arguments else "jax.tree.map(lambda a: a[i], xs)"
+            code = f"for i in {steps}: carry, {'ys[i]' if self.has_ys else '_'} = {setting.body}(carry, {x})"
+            code += "  # Then stack ys." if self.has_ys else ""
+        if self.is_a_fori_loop and self.is_a_scan:
+            code += "  # With xs = jnp.arange(lower, upper), and f(c, i) = body(i, c), None."
+        return code
 
     def __str__(self) -> str:
         if self.length is None:
@@ -85,7 +93,11 @@ def _site(eqn: core.JaxprEqn) -> Site | None:
     if not kinds.is_scan(eqn):
         return None
     loop = TracedScan.of(eqn)
-    arguments = "init, xs" if loop.split(eqn.invars).xs else f"init, xs, length={loop.length}"
+    frames = getattr(eqn.source_info.traceback, "frames", [])
+    within_jax = takewhile(lambda frame: _JAX_OR_OURS.search(frame.file_name), frames)
+    is_a_fori_loop = any(frame.function_name == "fori_loop" for frame in within_jax)
+    has_xs = is_a_fori_loop or loop.split(eqn.invars).xs
+    arguments = "init, xs" if has_xs else f"init, None, length={loop.length}"
     return Site(
         _line(eqn),
         loop.length,
@@ -93,6 +105,8 @@ def _site(eqn: core.JaxprEqn) -> Site | None:
         arguments + (", reverse=True" if loop.reverse else ""),
         can_be_replayed=not kinds.unrepeatable(loop.body),
         has_products=kinds.holds(kinds.is_product, loop.body),
+        has_ys=len(eqn.outvars) > loop.carries,
+        is_a_fori_loop=is_a_fori_loop,
     )
 
 

@@ -47,7 +47,7 @@ class Marking(Rewrite):
         if kinds.is_sealed(eqn):
             inside = jaxprs.inner_jaxprs(eqn)
             may_hold_some = kinds.hides_its_work(eqn) or any(map(self.finds_any, inside))
-            return may_hold_some and not kinds.unrepeatable(eqn)
+            return may_hold_some and not (kinds.unrepeatable(eqn) or kinds.has_checks(eqn))
         return self.in_a_loop and (is_small_algebra(eqn) or kinds.may_become_a_scatter(eqn))
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
@@ -79,7 +79,13 @@ def _compiled(platform: str, *args: jax.Array, jaxpr: core.ClosedJaxpr, marking:
             return marking.applied(lambda: traced.unsealed(eqn, args))
         if (algebra := algebra_of(eqn)) and gains(algebra.operation, platform):
             loop = columns.rolled if platform == "cpu" else columns.written_out
-            with jaxprs.place_of(eqn):
+            with (
+                jaxprs.place_of(eqn),
+                jax.numpy_rank_promotion(
+                    "allow"
+                ),  # A user's stricter rules are for their own code.
+                jax.numpy_dtype_promotion("standard"),
+            ):
                 return algebra.write_out(loop, *map(jax.numpy.asarray, args))
         return jaxprs.bind(eqn, args)
 

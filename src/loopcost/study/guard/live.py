@@ -56,6 +56,12 @@ class Environment:
         return cls(str(Path(found).absolute()))
 
 
+@dataclass
+class _CrashedError(Exception):
+    worker: "_Worker"
+    built: Built
+
+
 class _Worker:
     """One side of a pair. After a crash it starts again, for the next point."""
 
@@ -83,16 +89,22 @@ class _Worker:
     def describe(self) -> Machine:
         return cast(Machine, self._ask(Describe()))
 
+    def _after_a_crash(self, error: CrashError) -> Built:
+        self.close()
+        self._child = self._start()
+        return Built("crashed", str(error))
+
     def build(self, task: Task, plan: Plan) -> dict[str, Built]:
         try:
             return cast(dict[str, Built], self._ask(Build(task, plan)))
         except CrashError as error:
-            self.close()
-            self._child = self._start()
-            return {WHOLE_POINT: Built("crashed", str(error))}
+            return {WHOLE_POINT: self._after_a_crash(error)}
 
     def sample(self, label: str, calls: int) -> float:
-        return cast(float, self._ask(Sample(label, calls)))
+        try:
+            return cast(float, self._ask(Sample(label, calls)))
+        except CrashError as error:
+            raise _CrashedError(self, self._after_a_crash(error)) from None
 
     def close(self) -> None:
         self._child.stop()
@@ -179,17 +191,19 @@ class Guard:
             base, new = (b.get(label) or b.get(WHOLE_POINT) or Built("absent") for b in builds)
             case = cases.setdefault((str(task), label), _Case())
             case.built.append((base, new))
-            if base.status == new.status == "ok":
-                self._time(workers, label, base.calls, case)
+            try:
+                if base.status == new.status == "ok":
+                    self._time(workers, label, base.calls, case)
+            except _CrashedError as crash:  # The point's other programs went with it.
+                side = workers.index(crash.worker)
+                builds[side] = {WHOLE_POINT: crash.built}
+                case.built[-1] = (base, crash.built) if side else (crash.built, new)
 
     def _time(self, workers: list[_Worker], label: str, calls: int, case: _Case) -> None:
         samplers = {side: partial(one.sample, label, calls) for side, one in enumerate(workers)}
-        try:
-            sample_s = calls * max(sampler() for sampler in samplers.values())
-            rounds = min(max(math.ceil(SECONDS_A_SIDE / sample_s), FEWEST_ROUNDS), ROUNDS)
-            base, new = interleave(samplers, rounds, self._rng).values()
-        except CrashError as error:
-            raise ValueError(f"a worker died while {label} was being timed ({error})") from None
+        sample_s = calls * max(sampler() for sampler in samplers.values())
+        rounds = min(max(math.ceil(SECONDS_A_SIDE / sample_s), FEWEST_ROUNDS), ROUNDS)
+        base, new = interleave(samplers, rounds, self._rng).values()
         case.seconds.append((median(base), median(new)))
         case.ratios.append(paired_ratio((new, base)).value)
 

@@ -5,6 +5,7 @@ may be another, so no array is sent back.
 """
 
 import hashlib
+import random
 import re
 import warnings
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from loopcost.study.running.messages import Describe
 from loopcost.study.running.schedule import Task
 
 VALUES_KEPT = 1000
-"""Of each output, spread evenly over it."""
+"""Of each output."""
 _OPERATION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*? [a-z][\w\-]*)\(", re.MULTILINE)
 
 
@@ -63,7 +64,11 @@ def _short(text: str) -> str:
 
 
 def _some_values(leaf: np.ndarray) -> tuple[str, list[complex]]:
-    return leaf.dtype.name, leaf.ravel()[:: 1 + leaf.size // VALUES_KEPT].astype(complex).tolist()
+    """The places are at random, since every second value might be one column. The seed is fixed."""
+    places = random.Random(0).sample(range(leaf.size), min(leaf.size, VALUES_KEPT))
+    values = leaf.ravel()[sorted(places)]
+    is_a_float = agreement.is_float(leaf)
+    return leaf.dtype.name, (values.astype(complex) if is_a_float else values).tolist()
 
 
 @dataclass
