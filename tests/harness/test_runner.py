@@ -223,7 +223,7 @@ def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
         "mosaic",
         "attention",
         "largest_batch",
-        "small_loops",
+        "fuse",
     ]
     for card, batch, transformer in (("H100", 512, (8, "bfloat16")), ("T4", 256, (1, "float32"))):
         first, *_, last = (
@@ -258,8 +258,9 @@ def test_sizes_that_cannot_work_are_refused_before_any_work(tmp_path, given, cau
 
 
 def test_a_run_in_which_nothing_could_be_measured_is_no_success(tmp_path):
+    huge = Parameters("smoke", "cpu", sizes=1 << 20, batch=1 << 16, step_rows=1 << 18)
     with pytest.raises(runner.NothingMeasuredError):
-        runner.measure(tmp_path, Parameters("smoke", "cpu", sizes=1 << 20, batch=1 << 16), ["tile"])
+        runner.measure(tmp_path, huge, ["tile"])
     assert {r.status for point in store.read_points(tmp_path) for r in point.records} == {
         "out of memory"
     }

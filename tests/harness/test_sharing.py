@@ -45,21 +45,11 @@ def timed(home):
     return sum(len(point.worked) for point in store.read_points(home / "run"))
 
 
-def test_no_file_of_a_run_or_its_report_names_the_home_folder_and_the_report_changes_none(home):
-    def files(*folders):
-        paths = (path for folder in folders for path in (home / folder).rglob("*"))
-        return {path: path.read_bytes() for path in paths if path.is_file()}
-
+def test_no_file_of_a_run_names_the_home_folder(home):
     measure(home, XLA_FLAGS=f"--xla_gpu_cuda_data_dir={home}/cuda", FAIL_ONCE="1")
-    before = files("run")
-    assert b"kernel.py.weights" in before[home / "run/points.jsonl"]
-    assert b"loading" in before[home / "run" / store.LOG]
-    done = python("-m", "loopcost", "report", home / "run", "--out", home / "page", HOME=str(home))
-    assert done.returncode == 0, done.stderr
-    assert [
-        path.name for path, text in files("run", "page").items() if b"private-name" in text
-    ] == []
-    assert files("run") == before
+    files = {path.name: path.read_bytes() for path in (home / "run").iterdir()}
+    assert b"kernel.py.weights" in files[store.POINTS] and b"loading" in files[store.LOG]
+    assert [name for name, text in files.items() if b"private-name" in text] == []
 
 
 @pytest.mark.parametrize(

@@ -216,13 +216,20 @@ def test_nothing_fits():
     assert predict(loss, *ARGS, memory=advice.table.temp_bytes.min()).best
 
 
+def test_near_the_least_a_rung_that_is_much_faster_is_not_passed_over():
+    wave = whole_steps.wave_inversion()
+    advise = partial(predict, wave.loss, *wave.args, step=wave.step)
+    least = advise(memory=1).table.temp_bytes.min()
+    assert advise(memory=int(1.2 * least)).best.temp_bytes > 1.05 * least
+
+
 def two_in_a_row(w, xs, first=lax.scan, second=lax.scan):
     h, _ = first(lambda h, x: (jnp.tanh(w * h + x), None), w, xs)
     return second(lambda h, _: (jnp.sin(jnp.outer(h, w)).mean(0), None), h, length=40)[0].sum()
 
 
 def test_loops_of_unlike_sizes_each_get_their_own_least():
-    first, second = (partial(loopcost.scan, memory=size) for size in (20_000, 560_000))
+    first, second = (partial(loopcost.scan, memory=size) for size in (20_000, 900_000))
     by_hand = jax.value_and_grad(partial(two_in_a_row, first=first, second=second))
     assert predict(two_in_a_row, *ARGS, memory=int(1.02 * temp_bytes(by_hand, *ARGS))).best
 
@@ -335,7 +342,11 @@ def wide(w, xs):
 
 @pytest.mark.codegen
 def test_advice_for_a_card_leaves_room_as_jaxs_allocator_does():
-    args = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(22 << 20,), (400, 1)]]
+    def shapes(width):
+        return [jax.ShapeDtypeStruct(shape, "float32") for shape in [(width,), (400, 1)]]
+
+    held = loopcost.explain(jax.value_and_grad(wide), *shapes(1 << 20)).total_bytes
+    args = shapes(((69 << 30) // held) << 20)
     advice = predict(wide, *args, card="H100")
     plain, best = (loopcost.explain(jax.value_and_grad(f), *args) for f in (wide, advice.best.loss))
     assert 79 << 30 > plain.total_bytes > 0.75 * (79 << 30) > best.total_bytes

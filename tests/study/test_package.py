@@ -16,13 +16,13 @@ from loopcost.study.report import build
 def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     assert built.returncode == 0, built.stderr
-    site, empty = tmp_path / "site", tmp_path / "empty"
+    site, empty = tmp_path / "site", tmp_path / "private-name"
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     (site / "jax").symlink_to(Path(jax.__file__).parent)  # Its neighbour in any real install.
     empty.mkdir()
 
     def loopcost(*words):
-        done = python("-m", "loopcost", *words, cwd=empty, path=site)
+        done = python("-m", "loopcost", *words, cwd=empty, path=site, HOME=str(empty))
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -32,6 +32,7 @@ def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     assert (empty / "notebooks/your_loop.ipynb").exists()
     loop = "--loop", "examples/my_loop.py:build"
     loopcost("measure", "--profile", "smoke", *loop, "--only", "small_loops", "--out", "rep{v2}")
+    stored = {path: path.read_bytes() for path in (empty / "rep{v2}").iterdir()}
     html = Path(loopcost("report", "rep{v2}", "--out", "rep{v2}").splitlines()[-1]).read_text()
 
     results = store.read_points(empty / "rep{v2}")
@@ -39,6 +40,9 @@ def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     assert {result.commit for result in results} == {None}, "the checkout was used"
     assert {record.status for result in results for record in result.records} == {"ok"}
     assert store.read_header(empty / "rep{v2}")["started"] in html and "nan×" not in html
+    assert {path: path.read_bytes() for path in stored} == stored
+    written = [path for path in (empty / "rep{v2}").rglob("*") if path.is_file()]
+    assert [path.name for path in written if b"private-name" in path.read_bytes()] == []
     for kind in ("png", "svg", "csv"):
         assert (empty / f"rep{{v2}}/figures/small-loops-by-unroll.{kind}").exists()
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from loopcost.loops._jax import kinds
 from loopcost.measure import agreement, idleness, rounding
 from loopcost.measure.agreement import distance, norm, to_host, tolerance
 from loopcost.measure.arguments import Arguments, Outcome
@@ -94,7 +95,9 @@ class Contest:
 
         def check(outcome: Outcome) -> dict[str, float]:
             assert build.jaxpr and build.program
-            return self._check(_Answer(_Answer.named(outcome), build.jaxpr, build.program))
+            facts = self._check(_Answer(_Answer.named(outcome), build.jaxpr, build.program))
+            is_interpreted = kinds.holds(lambda eqn: bool(eqn.params.get("interpret")), build.jaxpr)
+            return facts | ({"interpreted": True} if is_interpreted else {})
 
         return _UsersEntry(function, self.data, check, donate=self.arguments.refs, build=build)
 

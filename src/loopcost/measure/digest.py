@@ -42,9 +42,8 @@ class _Describer:
             if id(value) not in self.seen:
                 self.seen[id(value)] = value, _short(self._program(value).encode())
             return self.seen[id(value)][1]
-        if isinstance(
-            value, jax.Ref | jax.core.Tracer
-        ):  # Lineax keeps tracers that it never reads.
+        # Neither has a value to name. Lineax keeps tracers that it never reads.
+        if isinstance(value, jax.Array if isinstance(value, jax.core.Tracer) else jax.Ref):
             return str(jax.typeof(value))
         if isinstance(value, jax.Array | np.ndarray):
             (array,) = to_host(value)

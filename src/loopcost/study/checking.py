@@ -32,8 +32,8 @@ def check(notebooks: Sequence[Path], options: Sequence[str] = ()) -> int:
         raise ValueError("checking needs nbval: install loopcost's check extra")
     if absent := [path for path in notebooks if not path.exists()]:
         raise ValueError(f"there is no {absent[0]}")
-    masks = "--nbval-sanitize-with", str(shipped.NOTEBOOKS / "masks.cfg")
-    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", *masks]
+    masks = f"--nbval-sanitize-with={shipped.NOTEBOOKS / 'masks.cfg'}"
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", masks]
     variables = os.environ | {CHECKING_FROM: str(Path.cwd()), "JAX_PLATFORMS": "cpu"}
     command += [*options, *map(str, notebooks)]
     return subprocess.run(command, env=variables).returncode

@@ -173,6 +173,14 @@ class Proposals:
             filter(fits, plans), key=lambda plan: (self.estimate(plan).seconds, plan.name)
         )
 
+    def much_faster_rung(self, plan: Plan | None) -> Plan | None:
+        """The next `memory=` up that would gain much. That is worth a compile, if it seems to fit
+        or not: near a loop's least, a tenth more memory can be ten times as fast."""
+        if plan is None or not plan.is_limited or plan not in self.ladder:
+            return None
+        above, now = self.ladder[self.ladder.index(plan) + 1 :][:2], self.estimate(plan).seconds
+        return next((rung for rung in above if RUNG * self.estimate(rung).seconds < now), None)
+
     def _each_at_its_least(self) -> Plan:
         """One `memory=` for all would give every loop as much as the neediest one."""
         plan = self._everywhere(DEFAULT)

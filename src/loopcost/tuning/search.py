@@ -144,6 +144,8 @@ class Search:
         for hope in HOPES:
             offered = proposals.within(hope * self.verifier.room, self.refused)
             plan = proposals.simplest_of_the_fastest([*offered, *self.fitting])
+            if plan in self.tried:
+                plan = proposals.much_faster_rung(plan)
             if plan is None or plan in self.tried:
                 break
             self._try(plan)

@@ -59,7 +59,8 @@ class Site:
             steps = f"range({self.length})"
             steps = f"reversed({steps})" if "reverse" in self.arguments else steps
             x = "None" if "None" in self.arguments else "jax.tree.map(lambda a: a[i], xs)"
-            code = f"for i in {steps}: carry, {'ys[i]' if self.has_ys else '_'} = {setting.body}(carry, {x})"
+            y = "ys[i]" if self.has_ys else "_"
+            code = f"for i in {steps}: carry, {y} = {setting.body}(carry, {x})"
             code += "  # Then stack ys." if self.has_ys else ""
         if self.is_a_fori_loop and self.is_a_scan:
             code += "  # With xs = jnp.arange(lower, upper), and f(c, i) = body(i, c), None."

@@ -1,6 +1,7 @@
 """The imports that a piece of code needs, so that it runs when it is pasted."""
 
 import ast
+import symtable
 from collections.abc import Iterator
 
 
@@ -11,6 +12,12 @@ def _defined(statement: ast.stmt) -> list[str]:
         return [(alias.asname or alias.name).partition(".")[0] for alias in statement.names]
     names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
     return [name.id for name in names if isinstance(name.ctx, ast.Store)]
+
+
+def _globals(scope: symtable.SymbolTable) -> set[str]:
+    """Not a function's own variables, though one may share its name with a module."""
+    names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+    return names.union(*map(_globals, scope.get_children()))
 
 
 def _lines(wanted: set[str], context: ast.Module, module: str | None) -> Iterator[str]:
@@ -28,8 +35,7 @@ def _lines(wanted: set[str], context: ast.Module, module: str | None) -> Iterato
 
 def added_to(code: str, context: str, module: str | None = None) -> str:
     """`context` is the source that it was taken from, which may be that of a `module`."""
-    tree = ast.parse(code)
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    own = {name for statement in tree.body for name in _defined(statement)}
+    used = _globals(symtable.symtable(code, "code", "exec"))
+    own = {name for statement in ast.parse(code).body for name in _defined(statement)}
     lines = list(_lines(used - own, ast.parse(context), module))
     return "\n".join([*lines, "", code]) if lines else code

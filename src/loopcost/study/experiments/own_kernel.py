@@ -1,11 +1,9 @@
 """A reader's own Pallas kernel, against T and against unroll."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
 import jax
 
-from loopcost.loops._jax import jaxprs
 from loopcost.measure.arguments import Arguments, Outcome
 from loopcost.measure.bench import Entry
 from loopcost.measure.contest import Contest
@@ -30,14 +28,6 @@ def points(plan: Plan) -> Iterator[Point]:
     for sweep, T, variants in sweeps:
         params = {"sweep": sweep, "T": T, "kernel": Reference(plan.kernel), "variants": variants}
         yield Point(params, Priority.KERNEL_CURVES)
-
-
-def _is_interpreted(function: Callable[..., object], args: Sequence[object]) -> bool:
-    try:
-        jaxpr = jax.make_jaxpr(function)(*args).jaxpr
-    except Exception:  # Its build fails in the same way, and records why.
-        return False
-    return any(eqn.params.get("interpret") for eqn in jaxprs.equations(jaxpr.eqns))
 
 
 def work(plan: Plan, sweep: str, T: int, kernel: Reference, variants: list[Variant]) -> Timings:
@@ -67,7 +57,6 @@ def work(plan: Plan, sweep: str, T: int, kernel: Reference, variants: list[Varia
                 raise ValueError("the kernel never calls the loop that it is given")
             return outcome
 
-        traced = contest.entry(using_the_loop)
-        return replace(traced, facts={"interpreted": _is_interpreted(flat, arguments.data)})
+        return contest.entry(using_the_loop)
 
     return Timings({variant: entry(variant) for variant in variants})
