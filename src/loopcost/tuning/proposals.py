@@ -174,8 +174,10 @@ class Proposals:
         )
 
     def much_faster_rung(self, plan: Plan | None) -> Plan | None:
-        """The next `memory=` up that would gain much. That is worth a compile, if it seems to fit
-        or not: near a loop's least, a tenth more memory can be ten times as fast."""
+        """A slightly higher `memory=` that would gain much, whether or not it seems to fit.
+
+        Near a loop's least, a tenth more memory can be ten times as fast.
+        """
         if plan is None or not plan.is_limited or plan not in self.ladder:
             return None
         above, now = self.ladder[self.ladder.index(plan) + 1 :][:2], self.estimate(plan).seconds

@@ -144,14 +144,17 @@ class Search:
         for hope in HOPES:
             offered = proposals.within(hope * self.verifier.room, self.refused)
             plan = proposals.simplest_of_the_fastest([*offered, *self.fitting])
-            if plan in self.tried:
-                plan = proposals.much_faster_rung(plan)
             if plan is None or plan in self.tried:
                 break
             self._try(plan)
         for plan in [] if self.fitting else proposals.last_resorts():
             if not self.fitting and plan not in self.tried:
                 self._try(plan)
+        while len(self.tried) <= len(HOPES):
+            plan = proposals.much_faster_rung(proposals.simplest_of_the_fastest(self.fitting))
+            if plan is None or plan in self.tried:
+                break
+            self._try(plan)
 
     def _worth_trying(self) -> list[Plan]:
         """Refinements of the leader take turns with the other plans that seem to fit."""
