@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -133,12 +133,12 @@ def compile_for(
     Nothing is autotuned without a device, so a real card may give matrix products other kernels.
     """
     with refusals.of_cudnn():
-        mesh = meshes.of_arguments(args)
-        if mesh is None:
-            with suppress(_NamesAMeshError):
+        if (mesh := meshes.of_arguments(args)) is None:
+            try:
                 return _for_one_card(card, function, args, donate)
-            mesh = meshes.named_in(jax.make_jaxpr(function)(*args).jaxpr)
-        assert mesh
+            except _NamesAMeshError as error:
+                if (mesh := meshes.named_in(jax.make_jaxpr(function)(*args).jaxpr)) is None:
+                    raise error.__cause__ or error from None
         return _for_a_mesh(card, function, args, donate, mesh)
 
 
@@ -149,13 +149,10 @@ def _for_a_mesh(
     donate: Collection[int],
     mesh: jax.sharding.AbstractMesh,
 ) -> Compiled:
-    devices, start = (
-        np.reshape(_absent_cards(card, mesh.size), mesh.axis_sizes),
-        time.perf_counter(),
-    )  # type: ignore[arg-type]
+    start, devices = time.perf_counter(), np.array(_absent_cards(card, mesh.size))
     portable, jaxpr = meshes.portable(function, args, mesh)
     idleness.require_a_result(jaxpr)
-    cards = jax.sharding.Mesh(devices, mesh.axis_names)
+    cards = jax.sharding.Mesh(devices.reshape(mesh.axis_sizes), mesh.axis_names)
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(cards.abstract_mesh):
         donated = {*donate, *program.donated_by(jaxpr.jaxpr)}
         traced, _ = program.trace(portable, meshes.typed_on(cards, args), donated, keep_unused=True)
