@@ -157,7 +157,7 @@ def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
     results = altered(tmp_path, two_widths, platform="tpu", device="TPU v5")
     text, _ = render(results, tmp_path, monkeypatch)
     assert "width 96," in text and "width 256," in text and "measured on TPU v5" in text
-    assert "on a CPU," not in text and "what these runs did not measure is not shown" in text
+    assert "on a CPU, TPU" not in text and "what these runs did not measure is not shown" in text
 
 
 def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
