@@ -132,18 +132,20 @@ class Count:
 
     def _loop(self, op: Operation, place: _Place) -> Cost | None:
         (name, given), row = self._named(self.module.label(op)), len(self.parts)
-        static = op.find(r'"known_trip_count":\{"n":"(\d+)"')
+        is_static, mean = op.known_trips is not None, op.find(r'mean_trips=([\d.]+)\)*/while"')
         trips: float | None = self.trips if isinstance(self.trips, int) else given
-        if stated := static or op.find(r'mean_trips=([\d.]+)\)*/while"'):
+        if is_static or mean:
+            trips = op.known_trips if is_static else float(mean)
             if given is not None:
-                raise ValueError(f"{name!r} takes no count, for it is known to be {stated}")
-            trips = int(static) if static else float(stated)
+                raise ValueError(f"{name!r} takes no count, for it is known to be {trips}")
         reached = None if trips is None or place.reached is None else trips * place.reached
         inside = _Place(place.depth + 1, reached)
         body = self._walk(op.calls("body")[0], inside)
         # With a known count the host just launches the trips. Otherwise it asks before each.
         test = (
-            Cost() if static else _total([self._wait, self._walk(op.calls("condition")[0], inside)])
+            Cost()
+            if is_static
+            else _total([self._wait, self._walk(op.calls("condition")[0], inside)])
         )
         per_trip = _total([body, test])
         self.parts.insert(row, Part(name, "loop", place.depth, trips, per_trip))

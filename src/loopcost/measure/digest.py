@@ -25,10 +25,10 @@ def of_function(function: Callable[..., object], args: Sequence[object]) -> str:
 
 
 def of_jaxpr(jaxpr: core.ClosedJaxpr) -> str:
-    return _short(_Describer().describe(jaxpr).encode())
+    return short(_Describer().describe(jaxpr).encode())
 
 
-def _short(content: bytes) -> str:
+def short(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
@@ -40,14 +40,14 @@ class _Describer:
     def describe(self, value: object) -> str:
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             if id(value) not in self.seen:
-                self.seen[id(value)] = value, _short(self._program(value).encode())
+                self.seen[id(value)] = value, short(self._program(value).encode())
             return self.seen[id(value)][1]
         # Neither has a value to name. Lineax keeps tracers that it never reads.
         if isinstance(value, jax.Array if isinstance(value, jax.core.Tracer) else jax.Ref):
             return str(jax.typeof(value))
         if isinstance(value, jax.Array | np.ndarray):
             (array,) = to_host(value)
-            return f"{value.dtype}{value.shape}:{_short(array.tobytes())}"
+            return f"{value.dtype}{value.shape}:{short(array.tobytes())}"
         if isinstance(value, Mapping):
             kept = (item for item in value.items() if item[0] not in _ONLY_FOR_PEOPLE)
             return self.describe({self.describe(item) for item in kept})

@@ -19,7 +19,7 @@ from typing import cast
 import numpy as np
 
 from loopcost.measure import agreement, store
-from loopcost.measure.comparison import Comparison, Finding, Side, Thresholds
+from loopcost.measure.comparison import ABSENT, Comparison, Finding, Side, Thresholds
 from loopcost.measure.machine import Machine
 from loopcost.measure.records import WHOLE_POINT, WrongAnswerError
 from loopcost.measure.statistics import Ratio, across_processes, paired_ratio
@@ -188,7 +188,7 @@ class Guard:
         builds = [one.build(task, plan) for one in workers]
         labels = [label for built in builds for label in built if label != WHOLE_POINT]
         for label in dict.fromkeys(labels or [label for built in builds for label in built]):
-            base, new = (b.get(label) or b.get(WHOLE_POINT) or Built("absent") for b in builds)
+            base, new = (b.get(label) or b.get(WHOLE_POINT) or Built(ABSENT) for b in builds)
             case = cases.setdefault((str(task), label), _Case())
             case.built.append((base, new))
             try:

@@ -4,7 +4,6 @@ The environment need not have loopcost, and for a reader's own loop it needs onl
 may be another, so no array is sent back.
 """
 
-import hashlib
 import random
 import re
 import warnings
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
-from loopcost.measure import agreement, machine
+from loopcost.measure import agreement, digest, machine
 from loopcost.measure.bench import Entry
 from loopcost.measure.machine import Machine
 from loopcost.measure.program import Program
@@ -57,10 +56,6 @@ class Sample:
 
 Request = Describe | Build | Sample
 Reply = Machine | dict[str, Built] | float
-
-
-def _short(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _some_values(leaf: np.ndarray) -> tuple[str, list[complex]]:
@@ -111,8 +106,8 @@ class _Worker:
             build_s=program.trace_s + program.compile_s,
             calls=calls,
             digests={
-                "program": _short(lowered.module.as_text()),
-                "compiled code": _short(str(operations)),
+                "program": digest.short(lowered.module.as_text().encode()),
+                "compiled code": digest.short(str(operations).encode()),
             },
             outputs=[_some_values(leaf) for leaf in agreement.to_host(output)],
         )
