@@ -35,6 +35,7 @@ def _trial(loop: str, factor: float) -> Record:
     assert ratio
     # More steps hold more memory too, which is not what is on trial.
     facts = {"alarm": found.thresholds.is_slower(ratio), "found": ratio.value}
+    facts["undecided"] = bool(found.undecided)
     return Record("", facts=facts | {"elapsed_s": time.monotonic() - start})
 
 

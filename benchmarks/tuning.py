@@ -12,11 +12,12 @@ from loopcost.measure.bench import Entry
 from loopcost.measure.records import Record
 from loopcost.study.experiments import Job, Jobs, Staged, Timings
 from loopcost.study.plan import Plan, Point
-from loopcost.tuning import problem
-from loopcost.tuning.proposals import Proposals, schedules
+from loopcost.tuning import estimate
+from loopcost.tuning.plan import Plan as Rewrites
+from loopcost.tuning.problem import Problem
+from loopcost.tuning.proposals import Proposals
 from loopcost.tuning.search import tune
 from loopcost.tuning.setting import Setting
-from loopcost.tuning.verifiers import OnThisDevice
 
 RANGE = "range of memory"
 SPARE = 1.2
@@ -41,21 +42,22 @@ def _advice(whole: WholeStep, limit: int, budget: float) -> Record:
         "plain_bytes": sizes[0],
         "least_bytes": min(filter(None, sizes)),
         "tried": len(sizes),
-        "pick": best and best.setting.name,
-        "setting": best and asdict(best.setting),
+        "pick": best and best.plan.name,
+        "setting": best
+        and {"settings": list(map(asdict, best.plan.settings)), "is_fused": best.plan.is_fused},
         "verdict": advice.verdict,
     }
     return Record("", temp_bytes=best.temp_bytes if best else None, facts=facts)
 
 
-def _every_plan(asked: problem.Problem) -> list[problem.Plan]:
+def _every_plan(asked: Problem) -> list[Rewrites]:
     """Every mix of schedules, every `memory=`, and for one loop each schedule's refinements."""
-    proposals = Proposals(asked, OnThisDevice(asked, None).estimate)
-    offered = map(schedules, asked.sites, asked.plain.settings)
-    mixes = [problem.Plan(settings) for settings in itertools.product(*offered)]
+    proposals = Proposals(asked, estimate.CPU, {})
+    offered = map(proposals.schedules, asked.sites, asked.plain.settings)
+    mixes = [Rewrites.of(asked.sites, list(settings)) for settings in itertools.product(*offered)]
     to_refine = mixes if len(asked.sites) == 1 else []
     refined = [plan for mix in to_refine for plan in proposals.refinements(mix, can_time=True)]
-    return [*mixes, *proposals.ladder, *refined]
+    return [*mixes, *proposals.memory_limits_to_try, *refined]
 
 
 def work(plan: Plan, loop: str, budget: float) -> Staged:
@@ -72,12 +74,11 @@ def work(plan: Plan, loop: str, budget: float) -> Staged:
         return Staged(Jobs(jobs, alone=True), scored)
 
     def scored(found: Mapping[str, Record]) -> Timings:
-        asked = problem.Problem(whole.loss, whole.step, whole.args)
-        picks = [
-            problem.Plan(tuple(Setting(**s) for s in stored["settings"]), stored["is_fused"])
-            for record in found.values()
-            if (stored := record.facts.get("setting"))
-        ]
+        asked = Problem(whole.loss, whole.step, whole.args)
+        picks = []
+        for stored in filter(None, (record.facts.get("setting") for record in found.values())):
+            pick = Rewrites.of(asked.sites, [Setting(**fields) for fields in stored["settings"]])
+            picks.append(pick.fused() if stored["is_fused"] else pick)
         check = AgreesWithFirst(view=whole.view)
         plans = [*_every_plan(asked), *picks]
         entries = {p.name: Entry(asked.step(p), whole.args, check) for p in plans}

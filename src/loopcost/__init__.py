@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from loopcost import pallas
     from loopcost.codegen.explain import explain
-    from loopcost.loops.fuse import fuse
+    from loopcost.fusing.fuse import fuse
     from loopcost.loops.scan import scan
     from loopcost.loops.while_loop import while_loop
     from loopcost.loops.with_scan import with_scan
@@ -34,7 +34,7 @@ __all__ = [
 
 _HOMES = {
     "explain": "codegen.explain",
-    "fuse": "loops.fuse",
+    "fuse": "fusing.fuse",
     "race": "measure.race",
     "results": "study.analysis.results",
     "scan": "loops.scan",

@@ -212,7 +212,7 @@ def compare(
     ] = False,
     form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TEXT,
 ) -> None:
-    """Compare two Pythons, or two runs. Exits with 1 on a regression, and 2 if it cannot tell."""
+    """Compare two Pythons, or two runs. Exits with 1 on a regression, and 2 if it cannot compare."""
     from loopcost.measure.comparison import Thresholds
     from loopcost.study.analysis import stored
     from loopcost.study.guard import live
@@ -224,16 +224,17 @@ def compare(
         case [], [old, newer] if chosen:
             sides = live.Environment.at(old), live.Environment.at(newer)
             guard = live.Guard(*sides, parameters, thresholds, pairs, reporter(True))
-            found = guard.compare(list(experiment_files.chosen(chosen).values()))
+            found = guard.compare(chosen)
         case _:
             raise ValueError(
                 "give two stored runs, or --python twice with --loop FILE.py:NAME or --only NAME"
             )
     if form == Format.TEXT:
-        console.print(found, width=None if console.is_terminal else 200)
+        console.print(found)
     else:
         typer.echo(found.as_json() if form == Format.JSON else found.as_markdown())
-    raise typer.Exit(1 if found.regressions else 0)
+    # Stored runs cannot be measured on, and one run a side is nearly always too noisy to tell.
+    raise typer.Exit(1 if found.regressions else 2 if found.undecided and python else 0)
 
 
 @app.command()

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ from loopcost.cli import app
 from loopcost.measure.bench import Entry
 from loopcost.measure.comparison import Finding, Side, Thresholds
 from loopcost.measure.records import Record
+from loopcost.study.experiments import Timings
 from loopcost.study.guard import live, worker
-from loopcost.study.guard.worker import Built
 from loopcost.study.parameters import Parameters
 from loopcost.study.plan import Plan
 from loopcost.study.running.schedule import schedule
@@ -137,31 +137,54 @@ def test_bad_input_names_the_cause(words, cause):
 
 
 class Simulated:
-    """A worker whose process is 2% off for as long as it lives, and each of its samples 5%."""
+    """A worker whose process is `off` for as long as it lives, and each of its samples 5%."""
 
-    def __init__(self, seconds, rng):
-        self.seconds, self.rng = seconds * rng.lognormal(0, 0.02), rng
+    def __init__(self, seconds, off, rng):
+        self.seconds, self.rng = seconds * off, rng
+        self.records = {"as written": Record("as written", temp_bytes=1, compile_s=1.0)}
 
-    def build(self, task, plan):
-        return {"as written": Built(temp_bytes=1, build_s=1.0)}
+    def ask(self, request):
+        is_a_sample = isinstance(request, worker.Sample)
+        return self.seconds * self.rng.lognormal(0, 0.05) if is_a_sample else []
 
-    def sample(self, label, calls):
-        return self.seconds * self.rng.lognormal(0, 0.05)
+
+def simulated_guard(monkeypatch, factor, off):
+    rng = np.random.default_rng(0)
+    machine = {"platform": "cpu", "device": "CPU", "versions": {"jax": "0"}}
+    machine |= {"device_bytes": None, "capability": None}
+
+    @contextmanager
+    def pair(guard, files):
+        yield [Simulated(0.05 * f, off(rng), rng) for f in (1, factor)], [machine] * 2
+
+    monkeypatch.setattr(live.Guard, "_pair", pair)
+    return live.Guard(None, None, Parameters(loop=f"{ROOT}/examples/my_loop.py:build"))
 
 
 @pytest.mark.parametrize(("factor", "fewest", "most"), [(1, 0, 2), (1.1, 38, 40)])
 def test_the_guard_tells_a_tenth_more_from_noise(monkeypatch, factor, fewest, most):
-    rng = np.random.default_rng(0)
-    machine = {"platform": "cpu", "device": "CPU", "versions": {"jax": "0"}}
-
-    @contextmanager
-    def pair(guard):
-        guard._machines = [machine | {"device_bytes": None, "capability": None}] * 2
-        yield [Simulated(0.05, rng), Simulated(0.05 * factor, rng)]
-
-    monkeypatch.setattr(live.Guard, "_pair", pair)
-    guard = live.Guard(None, None, Parameters(loop=f"{ROOT}/examples/my_loop.py:build"))
+    guard = simulated_guard(monkeypatch, factor, lambda rng: rng.lognormal(0, 0.02))
     assert fewest <= sum(bool(guard.compare(["own_loop"]).regressions) for _ in range(40)) <= most
+
+
+def test_on_a_noisy_machine_it_measures_on_and_then_says_that_it_could_not_tell(monkeypatch):
+    offs = cycle([1, 2, 2, 1])
+    simulated_guard(monkeypatch, 1, lambda _: next(offs))
+    pythons = ["--python", sys.executable] * 2
+    code, text = compare(*pythons, "--loop", f"{ROOT}/examples/my_loop.py:build")
+    assert code == 2 and "Could not tell: own_loop" in text
+    assert "Regressions: none" not in text and text.count("measuring afresh") == 9
+
+
+class InThisProcess:
+    def __init__(self, function, *args):
+        self.worker = worker.Worker()
+        self.worker.build(lambda: Timings({"it": Entry(function, args, lambda _: {})}))
+
+    def ask(self, request):
+        replies = []
+        self.worker.handle(request, replies.append)
+        return replies[0]
 
 
 @pytest.mark.parametrize(
@@ -170,12 +193,13 @@ def test_the_guard_tells_a_tenth_more_from_noise(monkeypatch, factor, fewest, mo
         (np.array([100_000, 5]), np.array([100_000, 9])),
         (np.ones((999, 2), "float32"), np.ones((999, 2), "float32") * np.float32([1, np.nan])),
         (np.arange(100_000), np.where(np.arange(100_000) == 54_321, 0, np.arange(100_000))),
+        (np.ones(2_000_000), np.where(np.arange(2_000_000) == 54_321, 0.0, 1.0)),
     ],
 )
 def test_a_changed_output_is_seen(old, new):
-    before, after = (Built(outputs=[worker.packed(leaf)], leeways=[0.0]) for leaf in (old, new))
-    assert not live._Case([(before, before)]).wrong_answer()
-    assert live._Case([(before, after)]).wrong_answer().startswith("output 0")
+    before, after = (InThisProcess(lambda x: x + 0, jnp.asarray(leaf)) for leaf in (old, new))
+    assert not live.other_answer(before, before, "it")
+    assert live.other_answer(before, after, "it").startswith("output 0")
 
 
 def test_rounding_is_no_other_answer_even_in_a_gradient_that_is_all_noise():
@@ -187,13 +211,31 @@ def test_rounding_is_no_other_answer_even_in_a_gradient_that_is_all_noise():
         def loss(w, bias):
             return factor * (jax.nn.softmax(w * x[:, order] + bias) * target[:, order]).sum()
 
-        entry = Entry(jax.grad(loss, (0, 1)), (jnp.float32(2), jnp.ones((64, 1))), lambda _: {})
-        return worker._Worker()._build("a label", entry)
+        return InThisProcess(jax.grad(loss, (0, 1)), jnp.float32(2), jnp.ones((64, 1)))
 
     before, reordered = built(np.arange(50)), built(rng.permutation(50))
-    assert not np.allclose(reordered.outputs[1].array, before.outputs[1].array, 1e-2, 0)
-    assert not live._Case([(before, reordered)]).wrong_answer()
-    assert live._Case([(before, built(np.arange(50), 1.01))]).wrong_answer().startswith("output 0")
+    of_the_bias = (side.ask(worker.Outputs("it"))[1].array for side in (before, reordered))
+    assert not np.allclose(*of_the_bias, 1e-2, 0)
+    assert not live.other_answer(before, reordered, "it")
+    assert live.other_answer(before, built(np.arange(50), 1.01), "it").startswith("output 0")
+
+
+def test_the_table_can_be_read_at_80_columns(tmp_path):
+    folders = stored(tmp_path, 0), stored(tmp_path, 1, temp_bytes=20_000, compile_s=0.123)
+    lines = CliRunner().invoke(app, ["compare", *map(str, folders)]).output.splitlines()
+    assert max(map(len, lines)) <= 80 and "small_loops (loop=wave, n=1600) lax.scan" in lines
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its Python is a shell script")
+@pytest.mark.parametrize("line", ['exec "{}" "$@" > /dev/null', "exec sleep 99"])
+def test_a_python_that_never_answers_is_not_waited_for(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(live, "STARTING_LIMIT_S", 1)
+    monkeypatch.setattr("loopcost.study.running.isolation.LAST_WORDS_S", 0.2)
+    script = tmp_path / "python"
+    script.write_text(f"#!/bin/sh\n{line.format(sys.executable)}\n")
+    script.chmod(0o755)
+    code, text = compare(*["--python", script] * 2, "--loop", f"{ROOT}/examples/my_loop.py:build")
+    assert code == 2 and "could not start JAX" in text
 
 
 def test_what_is_sent_to_another_python_holds_no_path():
@@ -219,12 +261,13 @@ import jax
 
 def build():
     n = int(os.environ["STEPS"])
-    return lambda w: jax.lax.scan(lambda h, _: (h * w, None), w, length=n)[0], (1.01,)
+    return lambda w: jax.lax.scan(lambda h, _: (h * w, None), w, length=n)[0], (1.00001,)
 """
 
 
 @pytest.mark.skipif(os.name == "nt", reason="its two Pythons are shell scripts")
-def test_two_environments_that_have_only_jax_and_print_as_they_start(tmp_path, monkeypatch):
+def test_a_loop_three_times_as_long_in_two_environments_that_have_only_jax(tmp_path, monkeypatch):
+    """By the real clock. Both Pythons also print as they start."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(LOOP)
     words = [
@@ -232,22 +275,25 @@ def test_two_environments_that_have_only_jax_and_print_as_they_start(tmp_path, m
         "--loop",
         f"{tmp_path}/mine.py:build",
         "--slower",
-        "1e9",
+        "50",
         "--format",
         "json",
     ]
-    for steps in (100, 200):
+    for steps in (100_000, 300_000):
         script = tmp_path / f"python{steps}"
         script.write_text(f'#!/bin/sh\nprintf Hello\nSTEPS={steps} exec "{sys.executable}" "$@"\n')
         script.chmod(0o755)
         words += ["--python", f"./{script.name}"]
     result = CliRunner().invoke(app, words)
     found = json.loads(result.stdout)
-    ((finding,), (answer, regression)) = found["findings"], found["regressions"]
+    ((finding,), (answer, slower, regression)) = found["findings"], found["regressions"]
     assert result.exit_code == 1 and regression.startswith(
         "own_loop loop=mine.py:build as written needs"
     )
-    assert "gives another answer: output 0 is off by 1.7 of its norm" in answer
+    assert (
+        "gives another answer: output 0 is off by 6.4 of its norm" in answer
+        and "the time" in slower
+    )
     assert finding["changed"] == ["program", "compiled code", "output"]
     assert finding["ratio"]["low"] > 0 and finding["new"]["build_s"] > 0
 

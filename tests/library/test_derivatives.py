@@ -151,22 +151,44 @@ def test_each_device_stops_at_its_own_step(how, options):
         assert_close(gradient(*args), expected)
 
 
-def test_a_gradient_in_which_devices_would_wait_for_one_another_is_refused():
-    def total(cast, w, xs, counts):
-        def local(w, x, n):
-            w = cast(w)
-            return by_while(lambda h: STOCK(lambda h: jnp.sin(w * h), h, 2), x, n[0])
+@jax.custom_jvp
+def sine_by_a_rule(w, h):
+    return jnp.sin(w * h)
 
-        specs = P(), P("d"), P("d")
-        return jax.shard_map(local, in_specs=specs, out_specs=P("d"))(w, xs, counts).sum()
 
-    expected = jax.grad(each_by_itself(lambda w, h: jnp.sin(w * jnp.sin(w * h))))(0.7)
+sine_by_a_rule.defjvps(
+    lambda dw, _, w, h: dw * h * jnp.cos(w * h), lambda dh, _, w, h: dh * w * jnp.cos(w * h)
+)
+
+
+def gradient_on_four_devices(step, w, cast=lambda w: w):
+    def local(w, x, n):
+        return by_while(partial(step, cast(w)), x, n[0])
+
+    mapped = jax.shard_map(local, in_specs=(P(), P("d"), P("d")), out_specs=P("d"))
     with on_four_devices():
-        args = jnp.float32(0.7), jax.device_put(XS, P("d")), jax.device_put(COUNTS, P("d"))
-        with pytest.raises(ValueError, match=r"lax.pcast\(value, \('d',\), to='varying'\)"):
-            jax.jit(jax.grad(partial(total, lambda w: w))).lower(*args)
-        as_advised = partial(lax.pcast, axis_name=("d",), to="varying")
-        assert_close(jax.jit(jax.grad(partial(total, as_advised)))(*args), expected)
+        args = jnp.float32(w), jax.device_put(XS, P("d")), jax.device_put(COUNTS, P("d"))
+        return jax.jit(jax.grad(lambda *args: mapped(*args).sum()))(*args)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda w, h: STOCK(lambda h: jnp.sin(w * h), h, 2), sine_by_a_rule],
+    ids=["an inner loop", "a custom rule"],
+)
+def test_a_shared_weight_whose_cast_cannot_leave_the_loop(step):
+    assert_close(gradient_on_four_devices(step, 0.7), jax.grad(each_by_itself(step))(0.7))
+
+
+def test_a_gradient_in_which_devices_would_wait_for_one_another_is_refused():
+    def step(w, h):
+        return STOCK(lambda h: lax.cond(h.sum() > 0, lambda: jnp.sin(w * h), lambda: h), h, 2)
+
+    with pytest.raises(ValueError, match=r"lax.pcast\(value, \('d',\), to='varying'\)"):
+        gradient_on_four_devices(step, 0.7)
+    as_advised = partial(lax.pcast, axis_name=("d",), to="varying")
+    expected = jax.grad(each_by_itself(step))(0.7)
+    assert_close(gradient_on_four_devices(step, 0.7, as_advised), expected)
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["grad of vmap", "vmap of grad"])

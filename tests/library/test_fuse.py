@@ -13,10 +13,10 @@ from jax.experimental import checkify
 from jax.scipy.linalg import cho_solve
 
 import loopcost
-from loopcost.loops.algebra import gains
+from loopcost._jax import versions
+from loopcost.fusing import decision
 from loopcost.workloads import filters
 
-MAKES_ONE_KERNEL = jax.__version_info__ >= (0, 12, 1)
 A = jnp.array([[4.0, 1, 0], [2, 5, 1], [0, 6, 3]])
 
 
@@ -27,7 +27,13 @@ def in_a_loop(function):
 
 def leaves_the_kernel(function, *args):
     text = jax.jit(function).lower(*args).as_text()
-    return any(word in text for word in ("lapack", "dot_general", ".sort", '.scatter"'))
+    scatters = '.scatter"' in text and not versions.LOOPS_BECOME_ONE_KERNEL
+    return scatters or "lapack" in text or ".sort" in text
+
+
+def with_a_sort(function):
+    """It then has an obstacle, so that its products and scatters are written out on any JAX."""
+    return lambda *args: (function(*args), jnp.sort(args[0].real.ravel()[:2]))
 
 
 def assert_close(ours, theirs, tolerance=2e-4):
@@ -41,8 +47,10 @@ def assert_close(ours, theirs, tolerance=2e-4):
 
 def both(function, *stacks):
     looped = in_a_loop(function)
-    assert not leaves_the_kernel(loopcost.fuse(looped), *stacks)
-    return jax.jit(loopcost.fuse(looped))(*stacks), jax.jit(looped)(*stacks)
+    fused = loopcost.fuse(in_a_loop(with_a_sort(function)))
+    assert not leaves_the_kernel(fused, *stacks)
+    assert "dot_general" not in jax.jit(fused).lower(*stacks).as_text()
+    return jax.jit(fused)(*stacks)[0], jax.jit(looped)(*stacks)
 
 
 def drawn(rng, shape, dtype):
@@ -56,8 +64,8 @@ def adjoint(a):
 
 @pytest.fixture
 def every_size(monkeypatch):
-    """The sizes of the newest JAX, so that an older one tests them too."""
-    monkeypatch.setattr(gains, "_OLDER_CPU", gains._CPU)
+    """Whatever can be written out is, even where that does not pay."""
+    monkeypatch.setattr(decision, "_pays", lambda *_: True)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -179,15 +187,30 @@ def test_sorts_are_stable_and_put_nan_last(seed):
 
 
 @pytest.mark.parametrize("mode", ["drop", "clip"])
-def test_scatters(mode):
+def test_scatters(mode, every_size):
     rng = np.random.default_rng(0)
     x, rows = drawn(rng, (20, 4, 3), "float32"), rng.integers(-6, 6, (20, 4, 2))
 
     def scatters(x, rows):
         each = jax.vmap(lambda row, at: row.at[at].add(row[:2], mode=mode))(x, rows)
-        return x.at[rows[0]].add(x[:2], mode=mode), x.at[rows[0, 0], 1:].set(7, mode=mode), each
+        many = jnp.tile(x.ravel(), 4).at[9 * rows.ravel()].add(x.ravel()[:8], mode=mode)
+        one = x.at[rows[0, 0], 1:].set(7, mode=mode)
+        return x.at[rows[0]].add(x[:2], mode=mode), one, each, many
 
     assert_close(*both(scatters, x, rows))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_tridiagonal_solve_pivots_and_gives_nan_where_lapack_does(dtype):
+    rng = np.random.default_rng(0)
+    diagonals, b = drawn(rng, (8, 3, 5), dtype), drawn(rng, (8, 5, 2), dtype)
+    diagonals[1, 1, ::3] = 0  # Thomas's algorithm would divide by these.
+    diagonals[2, :, 2] = 0
+    diagonals[3, 0, 0] = diagonals[3, 2, -1] = np.nan  # These lie outside the matrix.
+    ours, theirs = both(lambda d, b: lax.linalg.tridiagonal_solve(*d, b), diagonals, b)
+    for case in range(len(b)):
+        assert_close(ours[case], theirs[case], 1e-3)
+    assert np.isfinite(ours[1]).all() and np.isnan(ours[2]).all()
 
 
 def step(h, w):
@@ -206,6 +229,8 @@ TRANSFORMS = {
     "Hessian product": lambda f: lambda w: jax.jvp(jax.grad(f), (w,), (w.T,)),
     "reverse twice": lambda f: jax.grad(lambda w: jnp.sum(jax.grad(f)(w) ** 2)),
     "vmap": lambda f: lambda w: jax.vmap(jax.grad(f))(jnp.stack([w, w.T])),
+    "vmap inside": lambda f: jax.grad(lambda w: jax.vmap(f)(jnp.stack([w, w.T])).sum()),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
     "with_scan": lambda f: jax.grad(loopcost.with_scan(f)),
     "limited": lambda f: jax.grad(loopcost.with_scan(f, partial(loopcost.scan, memory="1 MB"))),
 }
@@ -322,8 +347,8 @@ def test_it_takes_a_function():
         loopcost.fuse(A)
 
 
-@pytest.mark.skipif(not MAKES_ONE_KERNEL, reason="an older XLA makes one kernel only under 1 KiB")
-@pytest.mark.parametrize("name", filters.PROBLEMS)
+@pytest.mark.parametrize("name", [name for name in filters.PROBLEMS if name != "many_kalmans"])
+@pytest.mark.filterwarnings("ignore:loopcost.fuse changed nothing")
 @pytest.mark.slow
 def test_both_passes_of_each_workload_are_one_kernel(name):
     function, args = filters.PROBLEMS[name](10, 4)

@@ -9,7 +9,7 @@ from jax.experimental import checkify
 from jax.experimental.ode import odeint
 
 import loopcost
-from loopcost.loops._jax import jaxprs, small_algebra
+from loopcost._jax import algebra, jaxprs
 from loopcost.workloads.other_packages import ROBERTSON_RATES, diffrax_loss
 
 
@@ -19,17 +19,18 @@ def looped(step, init, length=3):
 
 def every_primitive(a):
     factors = lax.linalg.cholesky(a), lax.linalg.lu(a), lax.linalg.qr(a)
+    factors += (lax.linalg.tridiagonal_solve(*a, a),)
     return a @ a, factors, lax.linalg.triangular_solve(a, a), a.sort(), a.at[0].set(1).at[1].add(1)
 
 
 def test_this_jax_gives_those_primitives_no_parameter_that_fuse_does_not_know():
     eqns = jaxprs.equations(jax.make_jaxpr(every_primitive)(jnp.eye(3)).eqns)
-    found = {eqn.primitive: eqn for eqn in eqns if eqn.primitive in small_algebra.KNOWN_PARAMETERS}
-    assert found.keys() == small_algebra.KNOWN_PARAMETERS.keys()
+    found = {eqn.primitive: eqn for eqn in eqns if eqn.primitive in algebra.KNOWN_PARAMETERS}
+    assert found.keys() == algebra.KNOWN_PARAMETERS.keys()
     for primitive, eqn in found.items():
-        assert not eqn.params.keys() - small_algebra.KNOWN_PARAMETERS[primitive], primitive
-        assert small_algebra.algebra_of(eqn)
-        assert not small_algebra.algebra_of(eqn.replace(params=eqn.params | {"new": True}))
+        assert not eqn.params.keys() - algebra.KNOWN_PARAMETERS[primitive], primitive
+        assert algebra.read(eqn)
+        assert not algebra.read(eqn.replace(params=eqn.params | {"new": True}))
 
 
 STEPS = [
@@ -158,7 +159,8 @@ def test_the_gradient_of_a_stiff_diffrax_solve():
     np.testing.assert_allclose(found, wanted, rtol=1e-2)
 
 
-def test_explain_promises_no_help_that_does_not_come():
+@pytest.mark.parametrize("size", [4, 10, 24])
+def test_explain_promises_what_fuse_then_does(size):
     def function(a):
         def step(h, x):
             return jnp.linalg.solve(a + h, a), x[:2] @ h[:2, :2]
@@ -166,10 +168,14 @@ def test_explain_promises_no_help_that_does_not_come():
         return lax.scan(step, a, jnp.ones((50, 4)))[1].sum()
 
     before, after = (
-        loopcost.explain(f, 2 * jnp.eye(10), card="cpu").loops.iloc[0]
+        loopcost.explain(f, 2 * jnp.eye(size), card="cpu").loops.iloc[0]
         for f in (function, loopcost.fuse(function))
     )
+    assert (before.fuse == "makes it one kernel") == after.one_kernel == (size == 4)
     assert (before.fuse == "cannot help") == (len(after.kept_out_by) == len(before.kept_out_by))
+    if size > 4:
+        line = f"step (test_fuse_answers.py:{function.__code__.co_firstlineno + 2})"
+        assert f"the LU of size {size} at {line}, where up to size" in str(before.fuse_leaves)
 
 
 def test_explain_promises_no_kernel_for_a_loop_with_an_svd():

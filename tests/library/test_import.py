@@ -6,6 +6,8 @@ from support import ROOT, python
 
 import loopcost
 
+PACKAGE = ROOT / "src/loopcost"
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 PROBE = """
 import sys, jax
 before = set(sys.modules)
@@ -22,13 +24,21 @@ def test_importing_loads_only_jax_and_starts_no_device():
 
 
 def test_one_folder_alone_reads_jaxs_equations():
-    loops = ROOT / "src/loopcost/loops"
-    readers = {
-        file.parent.name
-        for file in loops.rglob("*.py")
-        if re.search(r"\.primitive\b|\.params\b|Primitive\(|jax\.interpreters", file.read_text())
-    }
-    assert readers == {"_jax"}
+    reading = re.compile(
+        r"\.primitive\b|(eqn|call)\.params|Primitive\(|jax\.interpreters|source_info"
+    )
+    files = [file for file in PACKAGE.rglob("*.py") if reading.search(file.read_text())]
+    assert {file.parent for file in files} == {PACKAGE / "_jax"}
+
+
+def test_each_folder_imports_what_the_architecture_says():
+    table = re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", ARCHITECTURE.partition("\n## ")[0], re.M)
+    folders = {init.parent.name for init in PACKAGE.glob("*/__init__.py")}
+    assert {folder for folder, _ in table} == folders
+    for folder, listed in table:
+        source = "".join(file.read_text() for file in (PACKAGE / folder).rglob("*.py"))
+        imported = set(re.findall(r"^\s*(?:from|import) loopcost\.(\w+)", source, re.M))
+        assert (imported & folders) - {folder} == set(re.findall(r"`(\w+)`", listed)), folder
 
 
 def test_a_loop_that_is_not_recognized_is_an_error(monkeypatch):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import needs_nnx
+from support import needs_nnx, python
 
 import loopcost
 from loopcost.measure import program
@@ -133,3 +133,39 @@ def test_a_float64_output_is_judged_by_the_type_that_it_was_computed_in(inside, 
     with jax.enable_x64():
         found = loopcost.race(functions, jnp.ones(4), seconds=0.01, progress=False)
     assert list(found.status) == ["ok", status, "ok"]
+
+
+def test_one_wrong_value_among_many_is_seen():
+    functions = {"right": jnp.sqrt, "one off": lambda x: jnp.sqrt(x).at[54_321].set(1.5)}
+    found = race(functions, jnp.ones(1_000_000))
+    assert found.status[1] == "wrong" and "a value that is off by 0.5" in found.detail[1]
+
+
+@pytest.mark.parametrize("by", [0.25, np.float32(0.25)])
+def test_a_static_argument_stays_static_and_other_floats_are_traced(by):
+    seen = []
+
+    @partial(jax.jit, static_argnums=1)
+    def scaled(x, by, shift):
+        seen.append(isinstance(shift, jax.core.Tracer))
+        return x * by + shift if by else x
+
+    assert race({"scaled": scaled}, jnp.ones(4), by, 2.0).status[0] == "ok" and all(seen)
+
+
+def test_a_compile_time_is_never_a_read_of_the_persistent_cache(tmp_path):
+    code = f"""
+import jax, loopcost
+jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+x, events = jax.numpy.ones(3), []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+for _ in range(2):
+    loopcost.race({{"sin": jax.lax.sin}}, x, seconds=0.01)
+print(any("cache_hits" in name for name in events))
+for _ in range(2):
+    jax.jit(lambda x: x + 1)(x)
+print(any("cache_hits" in name for name in events))
+"""
+    done = python("-c", code)
+    assert done.stdout.split() == ["False", "True"], done.stderr

@@ -10,7 +10,7 @@ from jax import lax
 from support import assert_close, least_named, temp_bytes
 
 import loopcost
-from loopcost.loops._jax import versions
+from loopcost._jax import versions
 from loopcost.workloads import recurrent, small
 
 

@@ -18,12 +18,15 @@ import loopcost
 from loopcost.loops.options import parse_bytes
 from loopcost.measure import program as programs
 from loopcost.measure.statistics import Ratio
+from loopcost.measure.timing import Effort
 from loopcost.tuning import proposals, search
 from loopcost.tuning.advice import Advice
 from loopcost.tuning.candidate import Candidate
-from loopcost.tuning.problem import Plan, Problem
+from loopcost.tuning.plan import Plan
+from loopcost.tuning.problem import Problem
 from loopcost.tuning.setting import DEFAULT, PLAIN, STOCK, Setting
-from loopcost.tuning.verifiers import OnThisDevice
+from loopcost.tuning.sites import Site
+from loopcost.tuning.targets import ThisDevice
 
 LONG_ENOUGH = 600
 BINOMIAL = partial(loopcost.scan, checkpoint="binomial")
@@ -34,16 +37,20 @@ predict = partial(loopcost.tune, budget=0, progress=False)
 def brief(monkeypatch):
     """A search that ends by itself, and in which every candidate takes the same time."""
     monkeypatch.setattr(proposals, "UNROLLS", (2,))
-    monkeypatch.setattr("loopcost.tuning.finals.MAX_ROUNDS", 5)
+    monkeypatch.setattr(search, "RACE", Effort(0, 5, 5))
     monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
     return partial(loopcost.tune, budget=LONG_ENOUGH, progress=False)
+
+
+def plan_of(setting):
+    return Plan.of([Site("a line", 400, PLAIN)], [setting])
 
 
 def loss(w, xs, scan=lax.scan):
     return scan(lambda h, x: (jnp.tanh(w * h + x), None), jnp.zeros(256), xs)[0].sum()
 
 
-LINE = f"loss (test_tune.py:{loss.__code__.co_firstlineno + 1})"
+LINE = f"test_tune.py:{loss.__code__.co_firstlineno + 1} in loss"
 ARGS = (np.full(256, 0.5, "float32"), np.ones((400, 1), "float32"))
 
 
@@ -75,7 +82,7 @@ def test_stock_jax_wins_a_tie(brief):
         loss, *ARGS, memory=temp_bytes(jax.value_and_grad(partial(loss, scan=STOCK)), *ARGS)
     )
     assert advice.best.loops[0].code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
-    assert any(c.status == "ok" and not c.setting.stock for c in advice.candidates)
+    assert any(c.status == "ok" and not c.plan.needs_only_jax for c in advice.candidates)
 
 
 STEPS = {
@@ -120,7 +127,7 @@ def test_each_loop_gets_a_setting_of_its_own():
     limit = temp_bytes(jax.grad(stack_of_layers), *args) // 3
     advice = predict(stack_of_layers, *args, memory=limit)
     outer, inner = advice.best.loops
-    assert (outer.length, outer.code) == (3, "for i in range(3): carry, _ = f(carry, None)")
+    assert outer.length == 3 and "for i in range(3):" in outer.code
     assert (inner.length, inner.setting.family) == (7, "jax.checkpoint")
     assert_close(
         jax.jit(jax.grad(advice.best.loss))(*args), jax.jit(jax.grad(stack_of_layers))(*args)
@@ -132,14 +139,22 @@ def test_a_python_loop_keeps_the_order_of_a_reversed_scan():
         return lax.scan(lambda total, x: (2 * total + x, total), 0.0, xs, reverse=True)
 
     asked, xs = Problem(sums, lambda f: f, (jnp.ones(3),)), jnp.arange(3.0)
-    assert_close(asked.loss(Plan((Setting("Python loop"),)))(xs), sums(xs))
+    assert_close(Plan.of(asked.sites, [Setting("Python loop")]).apply(sums)(xs), sums(xs))
 
 
 def test_the_tuned_loss_refuses_other_loops():
     tuned = predict(loss, *ARGS).best.loss
     assert np.isfinite(tuned(2 * ARGS[0], ARGS[1]))
-    with pytest.raises(ValueError, match=r"tuned for other loops.*400 steps.*399 steps"):
-        tuned(ARGS[0], ARGS[1][1:])
+    with pytest.raises(ValueError, match=r"tuned for other loops.*400 steps.*800 steps"):
+        tuned(ARGS[0], np.tile(ARGS[1], (2, 1)))
+
+
+@pytest.mark.parametrize(("width", "length"), [(256, 199), (64, 400), (256, 3)])
+def test_the_tuned_loss_takes_shorter_sequences_and_smaller_batches(width, length):
+    tuned = predict(wide, *ARGS, memory="100 kB").best.loss
+    args = ARGS[0][:width], ARGS[1][:length]
+    assert_close(jax.jit(jax.grad(tuned))(*args), jax.jit(jax.grad(wide))(*args))
+    assert temp_bytes(jax.value_and_grad(tuned), *args) <= 100_000
 
 
 def test_it_reaches_our_scan_inside_a_jit_that_has_been_called():
@@ -151,12 +166,12 @@ def test_it_reaches_our_scan_inside_a_jit_that_has_been_called():
     assert temp_bytes(jax.grad(ours), *ARGS) < advice.best.temp_bytes / 4
 
 
-def test_a_limit_to_paste_inside_a_vmap_is_for_one_element():
+def test_no_limit_is_offered_to_paste_inside_a_vmap():
     def batched(w, xs):
         return jax.vmap(loss, (0, None))(jnp.stack([w] * 8), xs).sum()
 
     (loop,) = predict(batched, *ARGS, memory="200 kB").best.loops
-    assert loop.code.endswith(f"memory={loop.setting.memory} // batch_size)")
+    assert loop.setting.memory and "use best.loss, since inside a vmap" in loop.code
 
 
 def test_a_counted_while_loop_stays_jaxs_unless_it_is_reversed():
@@ -166,7 +181,7 @@ def test_a_counted_while_loop_stays_jaxs_unless_it_is_reversed():
     args = 2.0, jnp.int32(5)
     assert predict(power, *args, step=jax.jacfwd).best.loops[0].setting.stock
     reversed_ = predict(power, *args).best
-    assert reversed_.loops[0].code == "loopcost.while_loop(cond, body, init)"
+    assert reversed_.loops[0].setting.name == "loopcost.while_loop"
     assert jax.jit(jax.grad(reversed_.loss))(*args) == 80
 
 
@@ -181,9 +196,9 @@ def test_a_while_loop_is_tuned_for_unroll_and_memory(brief):
     advice = brief(stopping, 0.5, memory="300 kB")
     (loop,) = advice.best.loops
     assert loop.code.startswith("loopcost.while_loop(cond, body, init, max_steps=900, memory=")
-    assert loop.line.startswith("stopping (test_tune.py")
+    assert loop.line.endswith(" in stopping")
     assert advice.best.temp_bytes <= 300_000 < advice.candidates[0].temp_bytes
-    assert any(c.status == "ok" and "unroll=2" in c.setting.name for c in advice.candidates)
+    assert any(c.status == "ok" and "unroll=2" in c.plan.name for c in advice.candidates)
 
 
 def test_fuse_is_advised_only_where_timing_shows_a_gain(brief, monkeypatch):
@@ -194,8 +209,8 @@ def test_fuse_is_advised_only_where_timing_shows_a_gain(brief, monkeypatch):
         return 1.0 if " sort(" in program.executable.as_text() else 0.2
 
     w = jnp.arange(4.0)
-    assert not predict(sorting, w).best.setting.is_fused
-    assert not brief(sorting, w).best.setting.is_fused
+    assert not predict(sorting, w).best.plan.is_fused
+    assert not brief(sorting, w).best.plan.is_fused
     monkeypatch.setattr(programs.Program, "sample", sample)
     assert brief(sorting, w).best.code.endswith("loss = loopcost.fuse(loss)")
 
@@ -246,9 +261,9 @@ def test_the_checkpoints_of_a_gradient_inside_the_loss_are_not_lost():
     assert predict(penalty, *ARGS, memory=temp_bytes(jax.value_and_grad(penalty), *ARGS)).best
 
 
-def test_the_code_for_a_fori_loop_says_how_its_body_changes():
+def test_no_scan_is_offered_to_paste_at_a_fori_loop():
     advice = predict(lambda w: lax.fori_loop(0, 99, lambda i, x: jnp.sin(w * x + i), w), 0.5)
-    assert "f(c, i) = body(i, c), None" in advice.best.code
+    assert "use best.loss, since that line calls JAX's fori_loop" in advice.best.code
 
 
 def test_it_says_when_the_memory_lies_outside_every_loop():
@@ -336,8 +351,8 @@ def test_sizes_as_people_type_them(text, size):
     ],
 )
 def test_the_diagnosis_follows_the_measurements(setting, held, speedup, limit):
-    plain = Candidate(None, Plan((PLAIN,)), temp_bytes=1000, seconds=1.0)
-    best = Candidate(None, Plan((setting,)), temp_bytes=held, speedup=Ratio(*[speedup] * 3))
+    plain = Candidate(None, plan_of(PLAIN), temp_bytes=1000, seconds=1.0)
+    best = Candidate(None, plan_of(setting), temp_bytes=held, speedup=Ratio(*[speedup] * 3))
     assert Advice(best, [plain, best], None, 1.0).diagnosis.startswith(limit)
 
 
@@ -383,22 +398,25 @@ def test_advice_for_a_card_predicts_no_time_for_a_loop_of_unknown_length():
     growing = lambda w: loopcost.while_loop(lambda x: x < 9, lambda x: w * x, w)  # noqa: E731
     advice = loopcost.tune(growing, 1.1, card="H100", progress=False)
     assert advice.best.seconds is None and "only predicted" in advice.verdict
+    assert "give loopcost.explain the trips" in advice.verdict
 
 
 def raced(slowdowns, seed, noise):
-    """The race alone, among candidates whose true times are known."""
+    """The races alone, among candidates whose true times are known."""
     rng, asked = np.random.default_rng(seed), Problem(loss, jax.grad, ARGS)
-    found = search.Search(OnThisDevice(asked, None), time.monotonic(), LONG_ENOUGH, lambda _: None)
-
-    def sample(running):
-        return {plan: slowdowns[plan] * rng.lognormal(0, noise) for plan in running}
-
-    found.tried = {p: Candidate(asked, p, seconds=1e-3 * s) for p, s in sample(slowdowns).items()}
-    return found.race(sample)
+    target, by_name = ThisDevice(asked, None, True), {p.name: s for p, s in slowdowns.items()}
+    target.bench.race = lambda names: {n: by_name[n] * rng.lognormal(0, noise, 60) for n in names}
+    found = search._Search(target, time.monotonic(), LONG_ENOUGH, lambda _: None)
+    found.proposals.rivals = lambda *_: []
+    found.tried |= {plan: Candidate(asked, plan, seconds=1e-3) for plan in slowdowns}
+    best = found._refined(rng.choice(list(slowdowns)))
+    table = Advice(None, list(found.tried.values()), None, 1.0).table
+    assert table.seconds.is_monotonic_increasing and table.speedup.is_monotonic_decreasing
+    return best, found.in_doubt
 
 
 SETTINGS = [PLAIN, STOCK, DEFAULT, *(Setting(unroll=k) for k in (2, 4, 8, 16))]
-EQUALS = {Plan((setting,)): 1.0 for setting in SETTINGS}
+EQUALS = {plan_of(setting): 1.0 for setting in SETTINGS}
 FIRST, _, OURS, *_ = EQUALS
 
 
@@ -409,7 +427,7 @@ def test_noise_alone_seldom_brings_a_change(noise):
 
 
 def test_a_real_gain_is_advised_and_a_doubtful_one_is_named():
-    assert raced(EQUALS | {OURS: 0.85}, 0, noise=0.1) == (OURS, None)
+    assert raced(EQUALS | {OURS: 0.85}, 0, noise=0.1)[0] == OURS
     assert (FIRST, OURS) in [raced(EQUALS | {OURS: 0.93}, seed, 0.25) for seed in range(5)]
 
 
@@ -444,7 +462,7 @@ def while_in_a_library(w, xs):
     [
         (in_both_directions, "more than one way"),
         (under_its_own_checkpoint, "a checkpoint of your own"),
-        (mapped, "lax.map"),
+        (mapped, "JAX's map"),
         (in_a_library, "a library"),
         (while_in_a_library, "a library"),
     ],
@@ -452,3 +470,92 @@ def while_in_a_library(w, xs):
 def test_no_line_is_offered_that_would_differ_from_what_was_measured(function, cause):
     (loop,) = predict(function, *ARGS).best.loops
     assert loop.code.startswith("...  # Keep it, and use best.loss") and cause in loop.code
+
+
+def pasted(code):
+    """A scan that is the printed code."""
+
+    def scan(f, init, xs, length, reverse):
+        names = {"jax": jax, "loopcost": loopcost, "f": f, "init": init, "xs": xs}
+        exec(code if "for i in" in code else f"carry, ys = {code}", names)
+        return names["carry"], names["ys"]
+
+    return scan
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_printed_code_gives_the_same_value_and_memory(seed):
+    rng = np.random.default_rng(seed)
+    length, (reverse, has_xs, has_ys) = int(rng.choice([4, 45])), rng.random(3) < 0.5
+
+    def written_with(scan):
+        def function(w, xs):
+            def f(h, x):
+                h = jnp.tanh(w @ h + (0.1 if x is None else x))
+                return h, h[0] if has_ys else None
+
+            h, ys = scan(f, w[0], xs if has_xs else None, length, bool(reverse))
+            return h.sum() + (ys @ xs[:, 0] if has_ys else 0)
+
+        return function
+
+    args = tuple(rng.normal(size=shape).astype("float32") / 4 for shape in [(16, 16), (length, 1)])
+    asked = Problem(written_with(lax.scan), jax.value_and_grad, args)
+    offering = proposals.Proposals(asked, ThisDevice(asked, None, False).rates, {})
+    plans = [Plan.of(asked.sites, [s]) for s in offering.schedules(asked.sites[0], PLAIN)]
+    plans += offering.refinements(rng.choice(plans), True) + offering.memory_limits_to_try[:1]
+    for plan in rng.choice([plan for plan in plans if not plan.is_fused], 2, replace=False):
+        measured = Candidate(asked, plan)
+        steps = map(
+            jax.value_and_grad, (measured.loss, written_with(pasted(measured.loops[0].code)))
+        )
+        ours, theirs = (programs.build(step, args) for step in steps)
+        assert_close(theirs.call()[0], ours.call()[0])
+        assert theirs.temp_bytes == ours.temp_bytes, plan
+
+
+def test_the_advice_leads_with_the_change_that_always_works():
+    text = repr(predict(in_a_library, *ARGS, memory="200 kB"))
+    assert text.index("loss = advice.best.loss") < text.index("# At test_tune.py")
+
+
+def test_a_folder_of_the_users_is_not_taken_for_ours(tmp_path):
+    file = tmp_path / "loopcost-tuning" / "model.py"
+    names = {"lax": lax}
+    source = "def loss(w):\n  h = lax.scan(f, w, length=9)[0]\n  return lax.scan(f, h, length=9)[0]"
+    exec(compile(f"{source}\nf = lambda h, _: (h * h, None)", file, "exec"), names)
+    lines = [loop.line for loop in predict(names["loss"], 0.5).best.loops]
+    assert lines == ["model.py:2 in loss", "model.py:3 in loss"]
+
+
+def relax(a):
+    return lax.scan(lambda h, _: (jnp.linalg.solve(a + h, a), None), a, length=200)[0].sum()
+
+
+def test_no_checkpoint_is_offered_if_nothing_is_differentiated(brief):
+    advice = brief(relax, 2 * jnp.eye(3), step=lambda f: f)
+    assert len(advice.candidates) > 2 and "checkpoint" not in str(list(advice.table.setting))
+    assert not any(c.plan.has_a_limit for c in advice.candidates)
+
+
+def test_it_says_what_to_pass_if_the_gradient_is_already_taken():
+    advice = predict(jax.grad(loss), *ARGS, step=lambda f: f, memory="60 kB")
+    assert "Give tune the loss" in advice.verdict and "The body" not in advice.diagnosis
+
+
+def test_it_says_when_the_stacked_outputs_are_what_does_not_fit():
+    def keeping_all(w, xs):
+        _, states = lax.scan(lambda h, x: (jnp.tanh(w * h + x),) * 2, w, xs)
+        return jnp.sum(states * states[::-1])
+
+    advice = predict(keeping_all, *ARGS, memory="100 kB")
+    assert "stacked outputs" in advice.verdict and "The body" not in advice.diagnosis
+
+
+def test_a_timed_search_finds_fuse_even_behind_a_custom_rule():
+    """By the real clock. It gains several times, so noise cannot hide it."""
+    solver = jax.custom_jvp(relax)
+    solver.defjvp(partial(jax.jvp, relax))
+    advice = loopcost.tune(solver, 2 * jnp.eye(2), budget=LONG_ENOUGH, progress=False)
+    assert advice.best.code == "loss = loopcost.fuse(loss)" and not advice.best.loops
+    assert "lapack" not in jax.jit(advice.best.loss).lower(jnp.eye(2)).as_text()

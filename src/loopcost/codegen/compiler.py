@@ -21,15 +21,14 @@ import numpy as np
 from jax.experimental import topologies
 from jax.extend import core
 
-from loopcost.codegen import meshes, refusals, trips
+from loopcost._jax import jaxprs, pallas_calls
+from loopcost.codegen import meshes, refusals
 from loopcost.codegen.cards import Card
 from loopcost.codegen.sass import count as count_instructions
-from loopcost.loops._jax import jaxprs
 from loopcost.measure import idleness, machine, program
 
 _ONE_AT_A_TIME = threading.Lock()
 """Loading the plugin changes the whole process."""
-_KERNEL_CALLS = ("pallas_call", "mpmd_map", "core_map")
 _MISSING = (
     "compiling for a GPU needs Linux and loopcost's codegen extra: in a checkout, run "
     "pip install '.[codegen]'"
@@ -154,7 +153,7 @@ def _for_a_mesh(
     idleness.require_a_result(jaxpr)
     cards = jax.sharding.Mesh(devices.reshape(mesh.axis_sizes), mesh.axis_names)
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(cards.abstract_mesh):
-        donated = {*donate, *program.donated_by(jaxpr.jaxpr)}
+        donated = {*donate, *jaxprs.donated_inputs(jaxpr.jaxpr)}
         traced, _ = program.trace(portable, meshes.typed_on(cards, args), donated, keep_unused=True)
         lowered, middle = traced.lower(), time.perf_counter()
         executable = lowered.compile()
@@ -201,14 +200,14 @@ def _for_one_card(
 
 
 def _compiled_kernels(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
-    calls = [eqn for eqn in eqns if eqn.primitive.name in _KERNEL_CALLS]
-    if any(call.params.get("interpret") for call in calls):
+    calls = list(filter(pallas_calls.is_kernel, eqns))
+    if any(map(pallas_calls.is_interpreted, calls)):
         warnings.warn(
             "a Pallas kernel has interpret=True, so explain counts the interpreter's loop, which "
             "says nothing of the kernel; turn that off, as no GPU is needed here",
             stacklevel=4,
         )
-    return [call for call in calls if not call.params.get("interpret")]
+    return [call for call in calls if not pallas_calls.is_interpreted(call)]
 
 
 class _Listing(NamedTuple):
@@ -223,8 +222,7 @@ _LISTINGS: dict[tuple[str, str], _Listing] = {}
 
 
 def _kernel(call: core.JaxprEqn, listing: _Listing) -> Kernel:
-    name = next(core.jaxprs_in_params(call.params)).debug_info.func_name
-    return Kernel(name, *listing, *trips.of_kernel(call))
+    return Kernel(pallas_calls.name_of(call), *listing, *pallas_calls.trips_of(call))
 
 
 def _listing(card: Card, call: core.JaxprEqn, sharding: jax.NamedSharding) -> _Listing:

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from loopcost._jax import versions
+from loopcost._jax.one_kernel import ATTRIBUTE as ONE_KERNEL
 from loopcost.codegen.hlo import COLLECTIVES, Computation, Module, Operation, numbers
 
-ONE_KERNEL = "xla_cpu_small_call"
 _NEEDS_THE_RUNTIME = {
     "sort": "a sort",
     "scatter": "a scatter",
@@ -31,6 +32,7 @@ _CUSTOM_CALLS = {
     "potrf": "a Cholesky factorisation",
     "getrf": "an LU factorisation",
     "trsm": "a triangular solve",
+    "gtsv": "a tridiagonal solve",
     "geqrf": "a QR factorisation",
     "gqr": "a QR factorisation",
     "gesdd": "an SVD",
@@ -57,14 +59,12 @@ class Loop(NamedTuple):
     one_kernel: bool
     obstacles: tuple[Obstacle, ...]
     """If there is none and the loop is not one kernel, its step touches too much memory."""
-    key: tuple[object, ...]
-    """It stays the same when loops are added to the program, as `fuse` adds them."""
+    scopes: str
 
 
 def loops(module: Module) -> list[Loop]:
     """Outermost first. Those inside one kernel are part of it, and are not listed."""
     names: Counter[str] = Counter()
-    alike: Counter[tuple[object, ...]] = Counter()
 
     def walk(computation: str, depth: int, one_kernel: bool) -> Iterator[Loop]:
         for op in module.computations[computation].values():
@@ -72,8 +72,8 @@ def loops(module: Module) -> list[Loop]:
                 names[label := module.label(op)] += 1
                 name = label if names[label] == 1 else f"{label} #{names[label]}"
                 found = () if one_kernel else tuple(dict.fromkeys(_obstacles(module, op)))
-                alike[kind := (label, depth, op.known_trips)] += 1
-                yield Loop(name, depth, op.known_trips, one_kernel, found, (*kind, alike[kind]))
+                scopes = op.find(r'op_name="(.*?)"')
+                yield Loop(name, depth, op.known_trips, one_kernel, found, scopes)
                 if one_kernel:
                     continue
             for inner in op.inside:
@@ -99,9 +99,11 @@ def _obstacle(module: Module, op: Operation, around: Computation) -> str | None:
     if "kind=kCustom" in op.attributes:  # XLA has handed it to a library, such as YNNPACK.
         opcodes = {inner.opcode for inner in module.computations[op.called[0]].values()}
         return "a matrix product" if "dot" in opcodes else "a large reduction or convolution"
-    if op.opcode == "dot":
+    # An older XLA keeps any other product in a kernel, and would refuse the trial for its size.
+    if op.opcode == "dot" and versions.LOOPS_BECOME_ONE_KERNEL:
         return None if _stays_in_a_kernel(*_product(op, around)) else "a matrix product"
-    return _NEEDS_THE_RUNTIME.get(op.opcode)
+    is_kept = op.opcode == "scatter" and versions.LOOPS_BECOME_ONE_KERNEL
+    return None if is_kept else _NEEDS_THE_RUNTIME.get(op.opcode)
 
 
 def _product(op: Operation, around: Computation) -> tuple[str, tuple[int, int, int]]:

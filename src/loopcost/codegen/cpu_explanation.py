@@ -1,6 +1,6 @@
 """What `explain` found for a CPU, and how it is put into words."""
 
-from collections import Counter
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from loopcost.codegen import cpu
+from loopcost._jax import versions
+from loopcost.codegen import cpu, meshes
 from loopcost.codegen.hlo import Module
-from loopcost.loops.fuse import fuse, would_change
+from loopcost.fusing import forecast
+from loopcost.fusing.forecast import Forecast
 from loopcost.measure import idleness, program
 from loopcost.measure.units import format_bytes
 
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 MAKES_ONE_KERNEL, REMOVES_ALL, REMOVES_SOME = "makes it one kernel", "removes these", "removes some"
 NO_HELP, NOT_NEEDED = "cannot help", "is not needed"
 TOO_LARGE = "the memory that a step touches"
+LARGER_LIMIT = (
+    "XLA_FLAGS=--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=65536 raises "
+    "XLA's limit on that memory."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,8 +34,8 @@ class CpuExplanation:
     """All of it is compiled, for this machine's CPU. No time is predicted."""
 
     hlo: str
-    fused_hlo: str | None
-    """That of `fuse(function)`, if that might help."""
+    forecasts: Sequence[Forecast]
+    """What `fuse` would do with each loop, by the number in that loop's scope."""
     temp_bytes: int
     total_bytes: int
     seconds: None = None
@@ -38,35 +44,50 @@ class CpuExplanation:
     def parts(self) -> list[cpu.Loop]:
         return cpu.loops(Module(self.hlo))
 
-    @cached_property
-    def _fused(self) -> dict[tuple[object, ...], cpu.Loop]:
-        found = cpu.loops(Module(self.fused_hlo)) if self.fused_hlo else []
-        return {loop.key: loop for loop in found}
+    def _forecast(self, loop: cpu.Loop) -> Forecast | None:
+        """None for a loop that JAX or XLA made by itself, outside any of the function's own."""
+        numbers = re.findall(rf"{forecast.SCOPE}(\d+)", loop.scopes)
+        return self.forecasts[int(numbers[-1])] if numbers and not loop.one_kernel else None
 
     def _what_fuse_does(self, loop: cpu.Loop) -> str:
         if loop.one_kernel:
             return NOT_NEEDED
-        if self.fused_hlo is None:
-            return NO_HELP
-        # A loop that is not found again may lie within one kernel now, or may only have another
-        # name. So whatever still keeps out any loop is taken to keep it out.
-        after = [self._fused[loop.key]] if loop.key in self._fused else self._fused.values()
-        if all(other.one_kernel for other in after):
+        found = self._forecast(loop)
+        if found and found.makes_one_kernel:
             return MAKES_ONE_KERNEL
-        # They are counted by kind, since a rewritten operation may be given another line.
-        left = Counter(found.what for other in after for found in other.obstacles)
-        if Counter(found.what for found in loop.obstacles) <= left:
+        if not (found and found.removes_some and loop.obstacles):
             return NO_HELP
-        return REMOVES_SOME if left else REMOVES_ALL
+        return REMOVES_SOME if found.staying else REMOVES_ALL
+
+    def _staying(self, loop: cpu.Loop) -> list[str]:
+        found = self._forecast(loop)
+        return found.staying if found else []
 
     @property
     def loops(self) -> "pd.DataFrame":
         """A row for each loop."""
         import pandas as pd
 
-        rows = [[*loop[:4], _kept_out_by(loop), self._what_fuse_does(loop)] for loop in self.parts]
-        names = ["name", "depth", "trips", "one_kernel", "kept_out_by", "fuse"]
+        rows = [
+            [*loop[:4], _kept_out_by(loop), self._what_fuse_does(loop), self._staying(loop)]
+            for loop in self.parts
+        ]
+        names = ["name", "depth", "trips", "one_kernel", "kept_out_by", "fuse", "fuse_leaves"]
         return pd.DataFrame(rows, columns=names)
+
+    def _lines_for(self, loop: cpu.Loop) -> list[str]:
+        trips = "unknown trips" if loop.trips is None else f"{loop.trips:,} trips"
+        if loop.one_kernel:
+            return [f"{loop.name}: {trips}, one kernel"]
+        lines = [f"{loop.name}: {trips}, not one kernel, because of"]
+        lines += [f"  - {reason}" for reason in _kept_out_by(loop)]
+        verdict = self._what_fuse_does(loop)
+        lines.append(f"  loopcost.fuse {verdict}.")
+        lines += [f"  It leaves {what}." for what in self._staying(loop)]
+        only_size_remains = verdict == REMOVES_ALL or (verdict == NO_HELP and not loop.obstacles)
+        if only_size_remains and not versions.LOOPS_BECOME_ONE_KERNEL:
+            lines.append(f"  {LARGER_LIMIT}")
+        return lines
 
     def __repr__(self) -> str:
         lines = [
@@ -74,14 +95,7 @@ class CpuExplanation:
             f"{format_bytes(self.temp_bytes)} is temporary."
         ]
         for loop in self.parts:
-            indent = "  " * (loop.depth + 1)
-            trips = "unknown trips" if loop.trips is None else f"{loop.trips:,} trips"
-            if loop.one_kernel:
-                lines.append(f"{indent}{loop.name}: {trips}, one kernel")
-                continue
-            lines.append(f"{indent}{loop.name}: {trips}, not one kernel, because of")
-            lines += [f"{indent}  - {reason}" for reason in _kept_out_by(loop)]
-            lines.append(f"{indent}  loopcost.fuse {self._what_fuse_does(loop)}.")
+            lines += ["  " * (loop.depth + 1) + line for line in self._lines_for(loop)]
         return "\n".join(lines if self.parts else [*lines, "It has no loop."])
 
     def _repr_html_(self) -> str:
@@ -97,19 +111,19 @@ def explain_for_a_cpu(
 ) -> CpuExplanation:
     shapes = jax.tree.map(_on_the_cpu, list(args))
     with jax.default_device("cpu"):
-        traced, _ = program.trace(function, shapes, donate, keep_unused=True)
+        traced, donated = program.trace(function, shapes, donate, keep_unused=True)
         idleness.require_a_result(traced.jaxpr)
+        is_one_device = all(s.sharding is None for s in shapes) and not meshes.named_in(
+            traced.jaxpr.jaxpr
+        )
+        numbered, forecasts = forecast.of_each_loop(traced.jaxpr, is_one_device)
+        traced, _ = program.trace(numbered, shapes, donated, keep_unused=True)
         executable = traced.lower().compile()
-        hlo, fused_hlo = executable.as_text() or "", None
-        are_all_one_kernel = all(loop.one_kernel for loop in cpu.loops(Module(hlo)))
-        if not are_all_one_kernel and would_change(traced.jaxpr.jaxpr):
-            fused, _ = program.trace(fuse(function), shapes, donate, keep_unused=True)
-            fused_hlo = fused.lower().compile().as_text()
-    return CpuExplanation(hlo, fused_hlo, *program.memory_of(executable))
+    return CpuExplanation(executable.as_text() or "", forecasts, *program.memory_of(executable))
 
 
 def _on_the_cpu(leaf: object) -> jax.ShapeDtypeStruct:
-    """Its type. It keeps a sharding only over CPUs, so an array on a card can be explained too."""
+    """A leaf's type. It keeps a sharding only over CPUs, so that an array on a card will do too."""
     aval, sharding = jax.eval_shape(lambda x: x, leaf), getattr(leaf, "sharding", None)
     mesh = getattr(sharding, "mesh", None)
     is_over_cpus = isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "cpu"

@@ -2,29 +2,24 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PurePath
+
+from loopcost._jax import sources
 
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<=]*)\]")
 _OPERATION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(.*)", re.M)
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", re.M | re.S)
-_LIBRARY = re.compile(r"(site|dist)-packages|loopcost.(loops|codegen|measure|tuning)")
-_JAX_OR_OURS = re.compile(r"-packages.jax\b|loopcost.(loops|codegen|measure|tuning)")
 _NOT_A_SCOPE = re.compile(r"\w*jit\([^()]*\)|\b(jvp|transpose|vmap)\(|\)")
 _JAX_SCOPES = re.compile(
     r"while|body|cond|checkpoint|rematted_computation|closed_call|branch_.*|mean_trips=.*|"
+    r"loopcost_number_.*|eval_jaxpr|"
 )
 COLLECTIVES = (
     "all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute",
     "collective-broadcast", "ragged-all-to-all",
 )  # fmt: skip
-
-
-def where(function: str, path: str, line: int) -> str:
-    """A line of source, in words. Jupyter keeps each cell in a temporary file."""
-    place = f"line {line} of its cell" if "ipykernel_" in path else f"{PurePath(path).name}:{line}"
-    return f"{function.rpartition('.')[2]} ({place})"
 
 
 def numbers(text: str) -> list[int]:
@@ -122,17 +117,17 @@ class Module:
 
     def line(self, operation: Operation) -> str:
         """Where JAX was called, by the user or by another library."""
-        return self._source(operation, _JAX_OR_OURS)
+        return self._source(operation, sources.is_jaxs_or_ours)
 
-    def _source(self, operation: Operation, skipped: re.Pattern[str]) -> str:
+    def _source(self, operation: Operation, is_skipped: Callable[[str], bool]) -> str:
         """The innermost frame of its stack whose file is not skipped."""
         tables, frame = self._tables, int(operation.find(r"stack_frame_id=(\d+)") or 0)
         while frame in tables.get("StackFrames", {}):
             location, parent = numbers(tables["StackFrames"][frame])
             file, function, line, *_ = numbers(tables["FileLocations"][location])
             path = tables["FileNames"][file].strip('"')
-            if not skipped.search(path):
-                return where(tables["FunctionNames"][function].strip('"'), path, line)
+            if not is_skipped(path):
+                return str(sources.Frame(tables["FunctionNames"][function].strip('"'), path, line))
             frame = min(parent, frame) - 1  # The text gives each parent's number plus one.
         return ""
 
@@ -140,7 +135,7 @@ class Module:
         """Where the user wrote it, in which `jax.named_scope`, and in which pass it runs."""
         path = operation.find(r'op_name="(.*?)"')
         scopes = [s for s in _NOT_A_SCOPE.sub("", path).split("/") if not _JAX_SCOPES.fullmatch(s)]
-        source = self._source(operation, _LIBRARY)
+        source = self._source(operation, sources.is_a_librarys)
         place = " in ".join(filter(None, ["/".join(dict.fromkeys(scopes)), source]))
         during = "backward" if "transpose(" in path else ""
         if "rematted" in path:

@@ -9,8 +9,8 @@ from jax import export
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 
+from loopcost._jax import avals, jaxprs
 from loopcost.codegen import refusals
-from loopcost.loops._jax import avals, jaxprs
 
 
 def _mesh_in(value: object) -> AbstractMesh | None:
@@ -31,10 +31,7 @@ def of_arguments(args: Sequence[object]) -> AbstractMesh | None:
 
 def named_in(jaxpr: core.Jaxpr, own: AbstractMesh | None = None) -> AbstractMesh | None:
     """A mesh that a sharding constraint or a `shard_map` names, other than `own`."""
-    params = (
-        value for eqn in jaxprs.equations(jaxpr.eqns) for value in jax.tree.leaves(eqn.params)
-    )
-    meshes = filter(None, map(_mesh_in, params))
+    meshes = filter(None, map(_mesh_in, jaxprs.parameter_leaves(jaxpr)))
     return next((m for m in meshes if own is None or m.axis_names != own.axis_names), None)
 
 

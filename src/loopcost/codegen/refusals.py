@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import PurePath
 
 import jax
-from jax.extend import core, source_info_util
+from jax.extend import core
 
+from loopcost._jax import jaxprs, kinds, sources
 from loopcost.codegen.cards import Card
-from loopcost.loops._jax import jaxprs, kinds
 
 _RAISE_BY_CALLBACK = ("equinox", "diffrax", "lineax", "optimistix")
 
@@ -18,8 +18,7 @@ def require_no_callback(eqns: Sequence[core.JaxprEqn]) -> None:
     eqn = next((eqn for eqn in eqns if kinds.is_callback(eqn)), None)
     if eqn is None:
         return
-    frames = getattr(eqn.source_info.traceback, "frames", [])
-    packages = {part for frame in frames for part in PurePath(frame.file_name).parts}
+    packages = {part for frame in sources.callers(eqn) for part in PurePath(frame.file).parts}
     remedy = "leave the call out to have the rest explained"
     if packages.intersection(_RAISE_BY_CALLBACK):
         remedy = (
@@ -27,8 +26,8 @@ def require_no_callback(eqns: Sequence[core.JaxprEqn]) -> None:
             "and for its other checks set EQX_ON_ERROR=nan before Equinox is imported"
         )
     raise NotImplementedError(
-        f"the function calls Python ({eqn.primitive.name} at "
-        f"{source_info_util.summarize(eqn.source_info)}), which JAX compiles only for a card that "
+        f"the function calls Python ({kinds.name_of(eqn)} at "
+        f"{sources.summary(eqn)}), which JAX compiles only for a card that "
         f"is there; {remedy}"
     )
 
@@ -59,7 +58,7 @@ def require_instructions(card: Card, calls: Sequence[core.JaxprEqn], module: str
             f"with no {card.name} present, Mosaic GPU generates code only for Hopper; explain "
             "this kernel for the H100, or on the card itself"
         )
-    names = {eqn.primitive.name for eqn in jaxprs.equations(calls)}
+    names = {kinds.name_of(eqn) for eqn in jaxprs.equations(calls)}
     if newer := [name for name in sorted(names) if "tcgen05" in name or "tmem" in name]:
         raise NotImplementedError(
             f"the kernel uses {newer[0]}, which the {card.name} does not have"

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from loopcost.loops._jax import avals, jaxprs, kinds
-from loopcost.loops._jax.traced import TracedWhile
-from loopcost.loops._jax.vmap import Axes
-from loopcost.loops.leaves import Leaves
+from loopcost._jax import avals, jaxprs, kinds
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.traced import TracedWhile
+from loopcost._jax.vmap import Axes
 
 WhileLoop = Callable[..., object]
 
@@ -46,10 +46,10 @@ def _unless_differentiated(value: jax.Array, otherwise: jax.Array) -> jax.Array:
 _unless_differentiated.defjvp(lambda primals, tangents: (primals[1], tangents[1]))
 
 
-def _step(
+def masked_step(
     loop: TracedWhile, consts: Leaves, carry: Leaves, going: jax.Array, stand_in: Leaves | None
 ) -> Leaves:
-    """`stand_in` has the body's constants and then its carry."""
+    """A step that only the going elements keep. `stand_in` has the body's constants and carry."""
     if stand_in is None:
         after = jaxprs.evaluate(loop.body, [*consts, *carry])
     else:
@@ -83,7 +83,7 @@ def with_known_axes(
         going = _going(loop, of_cond, carry)
         pairs = zip([*consts, *carry], [*const_axes, *[0] * len(carry)], strict=True)
         stand_in = [x if axis is None else _borrowing(going, x, axis) for x, axis in pairs]
-        return _step(loop, consts, carry, going, stand_in)
+        return masked_step(loop, consts, carry, going, stand_in)
 
     return jax.tree.leaves(while_loop(lambda c: _going(loop, of_cond, c).any(), step, init))
 
@@ -177,9 +177,9 @@ def with_unknown_axes(while_loop: WhileLoop, loop: TracedWhile, operands: Leaves
         carry, last_start = held
         going = _going(loop, of_cond, carry)
         if loop.body.effects:
-            return _step(loop, consts, carry, going, None), last_start
+            return masked_step(loop, consts, carry, going, None), last_start
         start = list(map(partial(_where, going), carry, last_start))
-        after = _step(loop, consts, carry, going, stand_in(going, carry, start))
+        after = masked_step(loop, consts, carry, going, stand_in(going, carry, start))
         return after, lax.stop_gradient(start)
 
     final = while_loop(lambda held: _going(loop, of_cond, held[0]).any(), step, (init, first))

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops._jax import avals, jaxprs, kinds
-from loopcost.loops._jax.traced import TracedScan
-from loopcost.loops.leaves import Leaves
+from loopcost._jax import avals, jaxprs, kinds
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.traced import TracedScan
 
 LARGE_WEIGHT_BYTES = 16 << 10
 """With only smaller weights, one slow kernel for all their gradients beats many quick ones."""

@@ -10,10 +10,10 @@ from typing import Self
 
 import jax
 
-from loopcost.loops._jax import autodiff, avals, loop_call, versions
-from loopcost.loops._jax.primitives import warning_of_a_derivative
-from loopcost.loops._jax.vmap import Axes, Vmap
-from loopcost.loops.leaves import Leaves
+from loopcost._jax import autodiff, avals, loop_call, versions
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.primitives import warning_of_a_derivative
+from loopcost._jax.vmap import Axes, Vmap
 from loopcost.loops.memory.limits import Limit
 from loopcost.loops.options import parse_bytes
 

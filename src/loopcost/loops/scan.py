@@ -9,12 +9,12 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from loopcost._jax import autodiff, avals, checks, jaxprs, kinds, traced
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.primitives import warning_of_a_derivative
+from loopcost._jax.traced import TracedScan
 from loopcost.loops import front
-from loopcost.loops._jax import autodiff, avals, checks, jaxprs, kinds, traced
-from loopcost.loops._jax.primitives import warning_of_a_derivative
-from loopcost.loops._jax.traced import TracedScan
 from loopcost.loops.body import Body
-from loopcost.loops.leaves import Leaves
 from loopcost.loops.memory.limits import Limit
 from loopcost.loops.options import Policy, ScanOptions, require_compilable, unroll_factor
 from loopcost.loops.schedules import choose

@@ -1,21 +1,23 @@
 """`loopcost.while_loop`: `lax.while_loop` until it is differentiated."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from loopcost._jax import autodiff, avals, checks, jaxprs, kinds, loop_call, traced
+from loopcost._jax.leaves import Leaves, present
+from loopcost._jax.primitives import batch_first, refusing_a_derivative
+from loopcost._jax.traced import TracedWhile
+from loopcost._jax.vmap import Axes, Vmap
 from loopcost.loops import batched_while, diverging, front
-from loopcost.loops._jax import avals, checks, kinds, loop_call, traced
-from loopcost.loops._jax.primitives import batch_first, refusing_a_derivative
-from loopcost.loops._jax.traced import TracedWhile
-from loopcost.loops._jax.vmap import Axes, Vmap
 from loopcost.loops.front import ConfiguredLoop
-from loopcost.loops.leaves import Leaves, present
 from loopcost.loops.memory import limits
 from loopcost.loops.memory.analysis import StepAnalysis
 from loopcost.loops.memory.limits import Limit
@@ -58,7 +60,7 @@ def while_loop(
     if max_steps == 0:
         return init
     if jax.config.jax_disable_jit:
-        return _by_lax(cond, body, init, max_steps)
+        return _in_python(cond, body, init, max_steps, factor, limit)
     return _while_loop(cond, body, init, max_steps, factor, limit)
 
 
@@ -68,19 +70,24 @@ def stepping_of(eqn: core.JaxprEqn) -> Stepping | None:
     return loop.stepping if isinstance(loop, _WhileLoop) else None
 
 
-def _by_lax(
+def _in_python(
     cond: Callable[[Carry], jax.Array | bool],
     body: Callable[[Carry], Carry],
-    init: Carry,
+    carry: Carry,
     max_steps: int | None,
+    unroll: int,
+    limit: Limit | None,
 ) -> Carry:
-    if max_steps is None:
-        return lax.while_loop(cond, body, init)
-    return lax.while_loop(
-        lambda held: (held[0] < max_steps) & cond(held[1]),
-        lambda held: (held[0] + 1, body(held[1])),
-        (0, init),
-    )[1]
+    """Under `jax.disable_jit`. As in JAX, the loop is traced once its test has no single value."""
+    for done in itertools.count() if max_steps is None else range(max_steps):
+        carry = jax.tree.map(jnp.asarray, carry)
+        if not jaxprs.is_concrete(going := cond(carry)):  # As under `vmap`.
+            with jax.disable_jit(False):
+                return _while_loop(cond, body, carry, max_steps and max_steps - done, unroll, limit)
+        if not going:
+            break
+        carry = body(carry)
+    return carry
 
 
 def _while_loop(
@@ -92,6 +99,8 @@ def _while_loop(
     limit: Limit | None = None,
     slots: int | None = None,
 ) -> Carry:
+    body, init = diverging.with_a_varying_carry(cond, body, init)
+
     def instead(eqn: core.JaxprEqn, operands: Leaves) -> Leaves:
         loop = TracedWhile.of(eqn)
         if not loop.diverging_axes:
@@ -136,7 +145,18 @@ class _WhileLoop(ConfiguredLoop):
         if not any(varying):
             final = self.value(jax.tree.map(lax.stop_gradient, operands))
             return final, [avals.symbolic_zero(leaf) for leaf in final]
+        inputs = [*present(given[: loop.body_consts]), *varying]
+        if loop.diverging_axes and diverging.axes_that_would_wait(loop, of_body, inputs):
+            together = partial(diverging.in_lockstep, self._with_the_same_options(self.limit), loop)
+            final, found = autodiff.jvp(together, operands, tangents)
+            return final, autodiff.or_symbolic_zeros(found, final)
         return derivatives.jvp(passes, operands, [*[None] * tested, *given], varying)
+
+    def _with_the_same_options(self, limit: Limit | None) -> Callable[..., object]:
+        max_steps, unroll = self.stepping.max_steps, self.stepping.unroll
+        return partial(
+            _while_loop, max_steps=max_steps, unroll=unroll, limit=limit, slots=self.slots
+        )
 
     def _choose(self, operands: Leaves, varying: list[bool]) -> WhilePasses:
         def plans(body: core.ClosedJaxpr) -> WhilePasses:
@@ -164,13 +184,8 @@ class _WhileLoop(ConfiguredLoop):
             if vmap.is_sharded or not batched_while.can_use_stand_ins(stepping.loop):
                 # Each element then keeps its own gradient, and drops the steps not taken.
                 return vmap(self.differentiable, (list(axes),))(operands)
-            together = partial(
-                _while_loop,
-                max_steps=stepping.max_steps,
-                unroll=stepping.unroll,
-                limit=limit,
-                slots=self.slots,
+            return batched_while.with_known_axes(
+                self._with_the_same_options(limit), loop, batched, axes
             )
-            return batched_while.with_known_axes(together, loop, batched, axes)
 
         return traced.intercepted_under(vmap, stepping.loop.bind, operands, axes, ours)

@@ -7,15 +7,15 @@ from typing import ClassVar, Literal
 import jax
 from jax.extend import core
 
+from loopcost._jax import kinds, rewriting, sources
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.primitives import forward_mode_only
+from loopcost._jax.rewriting import Loop, Rewrite
+from loopcost._jax.traced import TracedWhile
+from loopcost._jax.wrapping import Arguments, Output, rewritten
 from loopcost.loops import batched_while
-from loopcost.loops._jax import jaxprs, kinds, rewriting
-from loopcost.loops._jax.primitives import forward_mode_only
-from loopcost.loops._jax.rewriting import Loop, Rewrite
-from loopcost.loops._jax.traced import TracedWhile
-from loopcost.loops.leaves import Leaves
 from loopcost.loops.scan import scan as default_scan
 from loopcost.loops.while_loop import while_loop as default_while_loop
-from loopcost.loops.wrapping import Arguments, Output, rewritten
 
 STOPS_ON_A_FLOAT = (
     "reverse mode does not work for the lax.while_loop at {}, and loopcost.with_scan left that "
@@ -72,7 +72,7 @@ class Replacing(Rewrite):
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         if (instead := self.loop_for(eqn)) is None:
             # A solver that starts at its answer takes no step, so its steps have a gradient of 0.
-            refusal = self.refusal.format(jaxprs.source_line(eqn))
+            refusal = self.refusal.format(sources.summary(eqn))
             return forward_mode_only(self.rebuild_while(eqn, args), refusal)
         if kinds.is_scan(eqn):
             return self.rebuild_scan(eqn, args, instead)
@@ -86,7 +86,7 @@ class Replacing(Rewrite):
         for eqn in barriers:
             if not (kinds.has_a_custom_rule(eqn) or rewriting.is_left_alone(eqn)):
                 return (
-                    f"cannot see into the {rewriting.name_of(eqn)} at {jaxprs.source_line(eqn)}, "
+                    f"cannot see into the {kinds.name_of(eqn)} at {sources.summary(eqn)}, "
                     "and has left the loops there as they are"
                 )
         if self.finds_any(jaxpr):

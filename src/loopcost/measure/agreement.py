@@ -42,13 +42,13 @@ def tolerance(dtype: DTypeLike) -> float:
     return max(half_the_digits, min(3 * half_the_digits, 1e-3))
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
+def widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def norm(array: np.ndarray) -> float:
     """Of its finite elements. They are scaled first, since the square of 1e-200 is zero."""
-    sizes = np.abs(_widened(array))
+    sizes = np.abs(widened(array))
     sizes = sizes[np.isfinite(sizes)]
     largest = sizes.max(initial=0)
     return float(largest * np.linalg.norm(sizes / largest)) if largest else 0.0
@@ -56,7 +56,7 @@ def norm(array: np.ndarray) -> float:
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
     with np.errstate(invalid="ignore"):
-        return norm(_widened(a) - _widened(b))
+        return norm(widened(a) - widened(b))
 
 
 def require_something_to_check(leaves: Sequence[np.ndarray]) -> None:
@@ -100,7 +100,7 @@ def _error_on_host(index: int, a: np.ndarray, b: np.ndarray) -> float:
         if not np.array_equal(a, b):
             raise WrongAnswerError(f"output {index} differs")
         return 0.0
-    a, b = _widened(a), _widened(b)
+    a, b = widened(a), widened(b)
     finite = np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], True) or not np.isfinite(a[finite]).all():
         raise WrongAnswerError(f"output {index} differs in where it is not finite")

@@ -1,11 +1,14 @@
 """A function of any pytrees, modules and refs, as a function of arrays alone."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
+
+_TRACED_A_STATIC_ARGUMENT = "Non-hashable static arguments"
 
 
 class Outcome(NamedTuple):
@@ -91,9 +94,9 @@ class Arguments:
         leaf = _by_path(self.args).get(path)
         return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
-    def holding(self, data: Sequence[jax.Array]) -> tuple[object, ...]:
+    def holding(self, data: Sequence[object]) -> tuple[object, ...]:
         """A copy of the arguments, with `data` in it."""
-        given: Iterator[jax.Array] = iter(data)
+        given = iter(data)
 
         def filled(leaf: object, in_object: bool) -> object:
             if isinstance(leaf, jax.Ref):
@@ -106,16 +109,38 @@ class Arguments:
         """A function of `data`, which touches none of the caller's objects."""
 
         def call(*data: jax.Array) -> Outcome:
-            args = self.holding(data)
-            before = _by_path(args)
-            returned = [leaf for leaf in jax.tree.leaves(function(*args)) if _is_data(leaf)]
-            updated: dict[str, jax.Array] = {}
-            seen: set[int] = set()
-            for path, leaf in _by_path(args).items():
-                may_have_changed = isinstance(leaf, jax.Ref) or leaf is not before.get(path)
-                if may_have_changed and _is_data(leaf) and id(leaf) not in seen:
-                    updated[path] = jax.freeze(leaf) if isinstance(leaf, jax.Ref) else leaf  # type: ignore[assignment]
-                    seen.add(id(leaf))
-            return Outcome(returned, updated)
+            try:
+                return self._call(function, (), *data)
+            except ValueError as error:
+                if _TRACED_A_STATIC_ARGUMENT not in str(error):
+                    raise
+            return self._call(function, self._static_places(function), *data)
 
         return call
+
+    def _static_places(self, function: Callable[..., object]) -> set[int]:
+        """The scalars in `data` that a jitted function takes as static. JAX tells only by failing."""
+        static = {i for i, leaf in enumerate(self.data) if np.isscalar(leaf)}
+        for place in sorted(static):
+            try:
+                jax.eval_shape(partial(self._call, function, static - {place}), *self.data)
+                static.remove(place)
+            except ValueError as error:
+                if _TRACED_A_STATIC_ARGUMENT not in str(error):
+                    raise
+        return static
+
+    def _call(
+        self, function: Callable[..., object], static: Collection[int], *data: jax.Array
+    ) -> Outcome:
+        args = self.holding([self.data[i] if i in static else x for i, x in enumerate(data)])
+        before = _by_path(args)
+        returned = [leaf for leaf in jax.tree.leaves(function(*args)) if _is_data(leaf)]
+        updated: dict[str, jax.Array] = {}
+        seen: set[int] = set()
+        for path, leaf in _by_path(args).items():
+            may_have_changed = isinstance(leaf, jax.Ref) or leaf is not before.get(path)
+            if may_have_changed and _is_data(leaf) and id(leaf) not in seen:
+                updated[path] = jax.freeze(leaf) if isinstance(leaf, jax.Ref) else leaf  # type: ignore[assignment]
+                seen.add(id(leaf))
+        return Outcome(returned, updated)

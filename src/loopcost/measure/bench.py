@@ -41,13 +41,14 @@ class Entry:
 
 @dataclass
 class Bench:
-    """One comparison. `race`, `tune` and the experiments all measure with it."""
+    """One comparison. `race`, `tune`, the guard and the experiments all measure with it."""
 
     effort: Effort
     rng: random.Random = field(default_factory=lambda: random.Random(0))
     attempts: Attempts = field(default_factory=Attempts)
     compiled: Callable[[str, Entry], Program] = lambda label, entry: entry.lower().compile()
     """Where a variant's program comes from. By default it is built there and then."""
+    require_room: Callable[[int, str, object], None] = machine.require_room
     programs: dict[str, Program] = field(default_factory=dict, init=False)
     """Of the variants that passed, by label."""
     _calls: dict[str, int] = field(default_factory=dict, init=False)
@@ -71,7 +72,7 @@ class Bench:
             return replace(record, status="over the limit")
         try:
             program = entry.ready(program)
-            machine.require_room(program.temp_bytes + program.output_bytes, label, program.args)
+            self.require_room(program.temp_bytes + program.output_bytes, label, program.args)
             first_s = program.call()[1]
             output, second_s = program.call()
             facts = dict(entry.check(output))
@@ -100,20 +101,20 @@ class Bench:
         records[CONTROL] = replace(
             records[first], variant=CONTROL, family="", options={}, facts={"control_of": first}
         )
-        for label, taken in self._narrowed(*self._pilot(first)).items():
+        for label, taken in self.race(list(self.programs)).items():
             calls = self._calls[label]
             records[label] = replace(records[label], calls_per_sample=calls, samples_s=taken)
         return list(records.values())
 
-    def _pilot(self, first: str) -> tuple[dict[str, list[float]], float]:
-        """The first samples, and the seconds that a round took."""
-        rounds = self.effort.rounds(mean(max(self._rough_s[p], SAMPLE_S) for p in self.programs))
+    def race(self, labels: list[str]) -> dict[str, list[float]]:
+        """Fresh samples of variants that have entered. The first is the baseline."""
+        rounds = self.effort.rounds(mean(max(self._rough_s[label], SAMPLE_S) for label in labels))
         start = time.monotonic()
-        samples = self.sample(self.programs, rounds)
+        samples = self.sample(labels, rounds)
         round_s = (time.monotonic() - start) / rounds
-        if paired_ratio((samples[CONTROL], samples[first])).detectable:
-            samples = self.sample(self.programs, rounds)  # Once: a second failure is reported.
-        return samples, round_s
+        if CONTROL in samples and paired_ratio((samples[CONTROL], samples[labels[0]])).detectable:
+            samples = self.sample(labels, rounds)  # Once: a second failure is reported.
+        return self._narrowed(samples, round_s)
 
     def _narrowed(self, samples: dict[str, list[float]], round_s: float) -> dict[str, list[float]]:
         """With more rounds, until the intervals are narrow or the time for that is spent."""
@@ -121,6 +122,6 @@ class Bench:
         while (affordable := int((deadline - time.monotonic()) / round_s)) > 0:
             if not (lacking := rounds_lacking(list(samples.values()))):
                 break
-            more = self.sample(self.programs, min(lacking, affordable))
+            more = self.sample(samples, min(lacking, affordable))
             samples = {label: taken + more[label] for label, taken in samples.items()}
         return samples

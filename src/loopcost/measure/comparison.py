@@ -2,10 +2,10 @@
 
 import json
 import math
+import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
-from rich.table import Table
 from rich.text import Text
 from tabulate import tabulate
 
@@ -13,7 +13,10 @@ from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds, without_markup
 
 ABSENT = "absent"
+MOST_UNSEEN_SLOWDOWN = 1.25
+"""A case whose interval allows more time than this is never passed as unchanged."""
 COLUMNS = ["case", "base", "new", "new / base (95%)", "memory", "compile", "changed"]
+COLUMN_WIDTHS = (8, 8, 20, 19, 17)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Thresholds:
     def is_slower(self, ratio: Ratio) -> bool:
         """By more than is allowed, and beyond doubt slower at all."""
         return ratio.value > 1 + self.slower / 100 and ratio.low > 1
+
+    def cannot_tell(self, ratio: Ratio | None) -> bool:
+        """Whether a case that is not beyond doubt slower may yet be much slower."""
+        allowed = max(MOST_UNSEEN_SLOWDOWN, 1 + self.slower / 100)
+        return bool(ratio and ratio.high > allowed and not self.is_slower(ratio))
 
 
 @dataclass(frozen=True)
@@ -94,8 +102,16 @@ class Comparison:
         return [said for finding in self.findings for said in finding.regressions(self.thresholds)]
 
     @property
+    def undecided(self) -> list[str]:
+        doubtful = (found for found in self.findings if self.thresholds.cannot_tell(found.ratio))
+        return [f"{found.case} takes {found.ratio} the time" for found in doubtful]
+
+    @property
     def _lists(self) -> dict[str, list[str]]:
-        return self.notes | {"Regressions": self.regressions}
+        lists = self.notes | {"Regressions": self.regressions}
+        if not self.undecided:
+            return lists
+        return {k: v for k, v in lists.items() if v} | {"Could not tell": self.undecided}
 
     def as_json(self) -> str:
         def written(finding: Finding) -> dict[str, object]:
@@ -105,11 +121,13 @@ class Comparison:
             return asdict(finding) | {"ratio": ratio, "slower": is_slower}
 
         found = {"findings": list(map(written, self.findings)), "regressions": self.regressions}
-        return json.dumps(asdict(self) | found, indent=1)
+        return json.dumps(asdict(self) | found | {"undecided": self.undecided}, indent=1)
 
     def as_markdown(self) -> str:
         count = len(self.regressions)
         outcome = f"{count} regression{'s' * (count != 1)}" if count else "No regression"
+        if self.undecided and not count:
+            outcome = "Could not tell whether there is a regression"
         rows = [list(map(without_markup, finding.cells())) for finding in self.findings]
         parts = [
             f"**{outcome}** from {without_markup(self.base)} to {without_markup(self.new)}.",
@@ -120,13 +138,23 @@ class Comparison:
             parts += [f"{without_markup(title)}:", bullets] if items else []
         return "\n\n".join(parts)
 
-    def __rich_console__(self, *_: object) -> Iterator[Table | Text]:
-        yield Text(f"From {self.base} to {self.new}")
-        table = Table(*COLUMNS, box=None)
+    def __rich_console__(self, *_: object) -> Iterator[Text]:
+        """A case has a line for its name and one for its figures, so that 80 columns hold both."""
+
+        def figures(cells: list[str]) -> str:
+            pairs = zip(cells, COLUMN_WIDTHS, strict=True)
+            return "  " + " ".join(cell.ljust(width) for cell, width in pairs).rstrip()
+
+        def wrapped(text: str, indent: str = "") -> str:
+            return textwrap.fill(text, 80, initial_indent=indent, subsequent_indent=indent + "  ")
+
+        yield Text(wrapped(f"From {self.base} to {self.new}"))
+        yield Text("\n" + figures(COLUMNS[1:-1]), style="bold")
         for finding in self.findings:
+            case, *cells, changed = finding.cells()
+            name = wrapped(f"{case} (changed: {changed})" if changed else case)
             style = "red" if any(finding.regressions(self.thresholds)) else ""
-            table.add_row(*map(Text, finding.cells()), style=style)
-        yield table
+            yield Text(f"{name}\n{figures(cells)}", style=style)
         for title, items in self._lists.items():
             yield Text(f"\n{title}:" + ("" if items else " none"), style="bold")
-            yield from (Text(f"  {item}") for item in items)
+            yield from (Text(wrapped(item, "  ")) for item in items)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from loopcost.loops._jax import kinds
-from loopcost.measure import agreement, idleness, rounding
-from loopcost.measure.agreement import distance, norm, to_host, tolerance
+from loopcost._jax import kinds, pallas_calls
+from loopcost.measure import agreement, idleness, judge
+from loopcost.measure.agreement import to_host
 from loopcost.measure.arguments import Arguments, Outcome
 from loopcost.measure.bench import Entry
+from loopcost.measure.judge import Answer, Leeway
 from loopcost.measure.program import Lowered, Program, lower
 
 
@@ -43,93 +43,61 @@ class _UsersEntry(Entry):
 
 
 @dataclass
-class _Answer:
-    """One function's outputs on the host, by name, with the means to compute them again."""
+class _NamedAnswer:
+    answer: Answer
+    names: list[str]
+    """One for each output: its place among those returned, or the path of what it was written to."""
 
-    outputs: dict[str, np.ndarray]
-    jaxpr: core.ClosedJaxpr
-    program: Program
-    _noise: dict[np.dtype, dict[str, float]] = field(default_factory=dict)
-
-    @staticmethod
-    def named(outcome: Outcome) -> dict[str, np.ndarray]:
-        """In the order of the jaxpr's outputs."""
+    @classmethod
+    def of(cls, outcome: Outcome, build: _Build) -> "_NamedAnswer":
+        assert build.jaxpr and build.program
         names = [*map(str, range(len(outcome.returned))), *sorted(outcome.updated)]
-        return dict(zip(names, to_host(outcome), strict=True))
-
-    @cached_property
-    def largest_norm(self) -> float:
-        return max(norm(output) for output in self.outputs.values() if agreement.is_float(output))
-
-    def computed_in(self, name: str) -> np.dtype | None:
-        if name not in self.outputs:
-            return None
-        return rounding.coarsest_arithmetic(self.jaxpr, list(self.outputs).index(name))
-
-    def noise(self, name: str, dtype: np.dtype) -> float:
-        """How far an output moves when the arguments are rounded another way."""
-        if dtype not in self._noise:
-            moved = self._noise[dtype] = {}
-            for outcome in rounding.nudged_outputs(self.program, dtype):
-                for other, output in self.named(outcome).items():  # type: ignore[arg-type]
-                    moved[other] = max(moved.get(other, 0), distance(output, self.outputs[other]))
-        return self._noise[dtype].get(name, 0.0)
+        return cls(Answer(to_host(outcome), build.jaxpr, build.program), names)
 
 
 class Contest:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.data = arguments, arguments.on_device()
-        self._reference: _Answer | None = None
+        self._reference: _NamedAnswer | None = None
 
     def entry(self, function: Callable[..., Outcome]) -> Entry:
         """`function` takes `data`, as those from `Arguments.flat` do."""
         build = _Build()
 
         def check(outcome: Outcome) -> dict[str, float]:
-            assert build.jaxpr and build.program
-            facts = self._check(_Answer(_Answer.named(outcome), build.jaxpr, build.program))
-            is_interpreted = kinds.holds(lambda eqn: bool(eqn.params.get("interpret")), build.jaxpr)
+            facts = self._check(_NamedAnswer.of(outcome, build))
+            assert build.jaxpr
+            is_interpreted = kinds.holds(pallas_calls.is_interpreted, build.jaxpr)
             return facts | ({"interpreted": True} if is_interpreted else {})
 
         return _UsersEntry(function, self.data, check, donate=self.arguments.refs, build=build)
 
-    def _check(self, answer: _Answer) -> dict[str, float]:
+    def _check(self, new: _NamedAnswer) -> dict[str, float]:
         if self._reference is None:
-            agreement.require_something_to_check(list(answer.outputs.values()))
-            self._reference = answer
+            agreement.require_something_to_check(new.answer.outputs)
+            self._reference = new
         reference = self._reference
         # `nnx.jit` writes back every weight, and the plain function none. So where only one of
         # them writes to an argument, the other's value is the one that it was given.
-        names = list(reference.outputs | answer.outputs)
+        names = list(dict.fromkeys([*reference.names, *new.names]))
         actual, expected = (
-            [leaf for name in names for leaf in self._final(one, name)]
-            for one in (answer, reference)
+            [leaf for name in names for leaf in self._final(one, name)] for one in (new, reference)
         )
-        errors = agreement.relative_errors(actual, expected)
-        for index, (name, error) in enumerate(zip(names, errors, strict=True)):
-            is_close = not error or error <= tolerance(expected[index].dtype)
-            if not (is_close or self._is_rounding(answer, name, actual[index], expected[index])):
-                raise agreement.off_by(index, error)
-        return agreement.facts_of(actual, max(errors, default=0.0))
+        error = judge.require_the_same(
+            actual, expected, lambda index: self._leeway(reference, new, names[index])
+        )
+        return agreement.facts_of(actual, error)
 
-    def _final(self, answer: _Answer, name: str) -> list[np.ndarray]:
-        if name in answer.outputs:
-            return [answer.outputs[name]]
+    def _final(self, named: _NamedAnswer, name: str) -> list[np.ndarray]:
+        if name in named.names:
+            return [named.answer.outputs[named.names.index(name)]]
         return to_host(jax.device_put(self.arguments.given(name)))
 
-    def _is_rounding(
-        self, answer: _Answer, name: str, actual: np.ndarray, expected: np.ndarray
-    ) -> bool:
-        """Whether a difference beyond the output's own tolerance is still only rounding."""
-        reference = self._reference
-        assert reference is not None
-        dtypes = [expected.dtype, reference.computed_in(name)]
+    def _leeway(self, reference: _NamedAnswer, new: _NamedAnswer, name: str) -> Leeway:
+        if not (name in reference.names and name in new.names):
+            return Leeway(0, 0)
+        outputs = [(one.answer, one.names.index(name)) for one in (reference, new)]
+        theirs, own = (answer.computed_in(index) for answer, index in outputs)
         # A variant may compute in the type of an argument, but not in a coarser one of its own.
-        if (own := answer.computed_in(name)) in {array.dtype for array in self.data}:
-            dtypes.append(own)
-        dtype = max((d for d in dtypes if d is not None), key=rounding.eps)
-        apart = distance(actual, expected)
-        if apart <= rounding.in_last_places(dtype) * norm(expected):
-            return True
-        noise = max(one.noise(name, dtype) for one in (reference, answer))
-        return apart <= rounding.as_noise(noise, reference.largest_norm, dtype)
+        dtype = max(theirs, own, key=judge.eps) if own in {x.dtype for x in self.data} else theirs
+        return max(answer.leeway(index, dtype) for answer, index in outputs)

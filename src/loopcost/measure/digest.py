@@ -4,21 +4,13 @@ Names, source lines and comments are left out. Nothing is compiled, so the progr
 can be named on any machine.
 """
 
-import dataclasses
-import hashlib
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 from jax.extend import core
 
-from loopcost.loops._jax import kinds
-from loopcost.loops._jax.fusible import as_compiled
-from loopcost.measure.agreement import to_host
-
-_ONLY_FOR_PEOPLE = frozenset({"name", "debug_info", "name_and_src_info", "origin", "metadata"})
-_ADDRESS = re.compile(r"0x[0-9a-f]+|\bid=\d+")
+from loopcost._jax import kinds
+from loopcost._jax.describing import Describer, short
 
 
 def of_function(
@@ -27,65 +19,9 @@ def of_function(
     """`values` count too if they can change the work, as the bound of a `while_loop` does."""
     jaxpr = jax.jit(lambda *args: function(*args)).trace(*args).jaxpr
     if values and kinds.holds(lambda eqn: kinds.is_while(eqn) or kinds.is_cond(eqn), jaxpr):
-        return short(_Describer().describe([jaxpr, *jax.tree.leaves(values)]).encode())
+        return short(Describer().describe([jaxpr, *jax.tree.leaves(values)]).encode())
     return of_jaxpr(jaxpr)
 
 
 def of_jaxpr(jaxpr: core.ClosedJaxpr) -> str:
-    return short(_Describer().describe(jaxpr).encode())
-
-
-def short(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]
-
-
-class _Describer:
-    def __init__(self) -> None:
-        self.seen: dict[int, tuple[object, str]] = {}
-        """A written-out loop calls one jaxpr many times. Each is held, so its id stays its own."""
-
-    def describe(self, value: object) -> str:
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-            if id(value) not in self.seen:
-                self.seen[id(value)] = value, short(self._program(value).encode())
-            return self.seen[id(value)][1]
-        # Neither has a value to name. Lineax keeps tracers that it never reads.
-        if isinstance(value, jax.Array if isinstance(value, jax.core.Tracer) else jax.Ref):
-            return str(jax.typeof(value))
-        if isinstance(value, jax.Array | np.ndarray):
-            (array,) = to_host(value)
-            return f"{value.dtype}{value.shape}:{short(array.tobytes())}"
-        if isinstance(value, Mapping):
-            kept = (item for item in value.items() if item[0] not in _ONLY_FOR_PEOPLE)
-            return self.describe({self.describe(item) for item in kept})
-        if isinstance(value, set | frozenset):
-            return str(sorted(map(self.describe, value)))
-        if isinstance(value, tuple | list):
-            return f"({', '.join(map(self.describe, value))})"
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-            return type(value).__name__ + self.describe(fields)
-        # A function among an equation's parameters is a derivative rule that was never used.
-        is_rule = hasattr(value, "call_wrapped") or (
-            callable(value) and not isinstance(value, type)
-        )
-        return "a function" if is_rule else _ADDRESS.sub("", repr(value))
-
-    def _program(self, closed: core.Jaxpr | core.ClosedJaxpr) -> str:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        numbers: dict[core.Var, int] = {}
-
-        def atoms(some: Sequence[core.Var | core.Literal]) -> list[str]:
-            return [
-                f"{atom.aval}={self.describe(np.asarray(atom.val))}"
-                if isinstance(atom, core.Literal)
-                else f"{atom.aval}#{numbers.setdefault(atom, len(numbers))}"
-                for atom in some
-            ]
-
-        lines = [self.describe(list(getattr(closed, "consts", ())))]
-        lines += atoms([*jaxpr.constvars, *jaxpr.invars])
-        for eqn in jaxpr.eqns:
-            params = self.describe(eqn.params) + "".join(map(self.describe, as_compiled(eqn)))
-            lines.append(f"{eqn.primitive.name}{params}{atoms(eqn.invars)}{atoms(eqn.outvars)}")
-        return "\n".join([*lines, *atoms(jaxpr.outvars)])
+    return short(Describer().describe(jaxpr).encode())

@@ -4,7 +4,7 @@ import re
 
 from jax.extend import core
 
-from loopcost.loops._jax import jaxprs
+from loopcost._jax import jaxprs, kinds
 
 _OPCODE = re.compile(r"^\s*(?:ROOT )?%\S+ = .*? ([a-z][\w\-]*)\(", re.MULTILINE)
 _NOT_WORK = frozenset(
@@ -14,7 +14,7 @@ _NOT_WORK = frozenset(
 
 def _does_work(jaxpr: core.Jaxpr) -> bool:
     """An empty `jit` is no work."""
-    return any("donated_invars" not in eqn.params for eqn in jaxprs.equations(jaxpr.eqns))
+    return any(not kinds.is_jit(eqn) for eqn in jaxprs.equations(jaxpr.eqns))
 
 
 def require_a_result(closed: core.ClosedJaxpr) -> None:

@@ -5,15 +5,17 @@ A change here or in `bench.py` that would change a time needs a new `store.HARNE
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
 from jax.extend import core
 
-from loopcost.loops._jax import jaxprs
+from loopcost._jax import jaxprs
 from loopcost.measure import digest
 
 SAMPLE_S = 0.004
@@ -89,9 +91,10 @@ class Lowered:
 
     def compile(self) -> Program:
         """A program that has yet to be given its arguments."""
-        start = time.perf_counter()
-        executable = self.module.compile()
-        compile_s = time.perf_counter() - start
+        with _without_the_persistent_cache():
+            start = time.perf_counter()
+            executable = self.module.compile()
+            compile_s = time.perf_counter() - start
         memory = executable.memory_analysis()
         assert memory is not None
         return Program(
@@ -115,15 +118,20 @@ def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
     return memory.temp_size_in_bytes, memory.temp_size_in_bytes + held
 
 
-def donated_by(jaxpr: core.Jaxpr) -> list[int]:
-    """The places of the inputs that it donates to a jitted function."""
-    given = [
-        var
-        for eqn in jaxpr.eqns
-        for var, flag in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
-        if flag
-    ]
-    return [i for i, var in enumerate(jaxpr.invars) if any(var is other for other in given)]
+@contextmanager
+def _without_the_persistent_cache() -> Iterator[None]:
+    """A program that is read from JAX's cache on disk would seem to compile in no time."""
+    if not (jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir):
+        yield
+        return
+    # JAX looks at the flag only once, until the cache is reset. That deletes nothing.
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)
+        compilation_cache.reset_cache()
 
 
 def trace(
@@ -142,7 +150,7 @@ def trace(
         return function(*args)
 
     traced = jax.jit(call, **options).trace(*args)  # type: ignore[call-overload]
-    donated = tuple(sorted({*donate, *donated_by(jaxprs.opened(traced.jaxpr)[0])}))
+    donated = tuple(sorted({*donate, *jaxprs.donated_inputs(jaxprs.opened(traced.jaxpr)[0])}))
     if donated:
         traced = jax.jit(call, donate_argnums=donated, **options).trace(*args)  # type: ignore[call-overload]
     return traced, donated

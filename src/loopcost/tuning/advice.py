@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 from loopcost.measure.units import format_bytes, format_seconds
 from loopcost.tuning.candidate import OVER_LIMIT, Candidate
-from loopcost.tuning.problem import Plan
+from loopcost.tuning.plan import Plan
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 CLEAR_GAIN = 1.15
-MOSTLY = 0.6
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,12 +35,8 @@ class Advice:
     """What the card's model left out."""
     held_bytes: int = 0
     """By the arguments and results, on one device."""
-    share_outside_loops: float = 0
-    """Of the smallest candidate's memory, as far as shapes tell."""
-
-    @property
-    def cut_short(self) -> bool:
-        return self.needs_s is not None
+    beyond_any_setting: str = ""
+    """What most of the smallest candidate's memory is, if no setting can save it."""
 
     @property
     def reference(self) -> Candidate | None:
@@ -66,8 +61,8 @@ class Advice:
 
         figures = ("code", "status", "detail", "temp_bytes", "compile_s", "seconds", "rounds")
         rows = [
-            {"setting": c.setting.name, "best": c is self.best}
-            | {"family": c.setting.settings[0].family}
+            {"setting": c.plan.name, "best": c is self.best}
+            | {"family": next((setting.family for setting in c.plan.settings), "as written")}
             | {"kind": "measured" if self.is_timed else "predicted"}
             | {name: getattr(c, name) for name in figures}
             | dict(zip(("speedup", "low", "high"), c.speedup or [math.nan] * 3, strict=True))
@@ -81,7 +76,7 @@ class Advice:
         best, reference = self.best, self.reference
         if best is None or reference is None:
             return self._why_nothing()
-        name, is_plain = best.setting.name, best is self.candidates[0]
+        name, is_plain = best.plan.name, best is self.candidates[0]
         if not self.is_timed:
             sentences = [*self._from_the_model(best), self.caveat]
         else:
@@ -94,12 +89,12 @@ class Advice:
                 f"{format_seconds(best.compile_s or 0)} to compile.",
                 *self._comparisons(best, reference),
             ]
-        if self.cut_short:
+        if self.untried:
             sentences.append("The budget ended before the search did.")
         return " ".join(filter(None, sentences))
 
     def _from_the_model(self, best: Candidate) -> list[str]:
-        name, target = best.setting.name, f"the {self.card}" if self.card else "this device"
+        name, target = best.plan.name, f"the {self.card}" if self.card else "this device"
         takes = f", and is predicted to take {format_seconds(best.seconds)}" if best.seconds else ""
         return [
             f"Keep plain {name}." if best is self.candidates[0] else f"Use {name}.",
@@ -112,18 +107,18 @@ class Advice:
     def _comparisons(self, best: Candidate, reference: Candidate) -> list[str]:
         said, plain = [], self.candidates[0]
         if best is not reference and best.speedup:
-            said.append(f"Its speed is {best.speedup} that of {reference.setting.name}.")
+            said.append(f"Its speed is {best.speedup} that of {reference.plan.name}.")
             if calls := self.break_even_calls:
                 said.append(f"That repays the longer compile after {calls:,} calls.")
         if self.in_doubt:
             said.append(
-                f"It could not tell whether {self.in_doubt.setting.name} is faster, since the "
+                f"It could not tell whether {self.in_doubt.plan.name} is faster, since the "
                 "interval includes a tie; a larger budget or a quieter machine may."
             )
         if reference is not plain:
             said.append(
-                f"Plain {plain.setting.name} was not run, so outputs were checked against "
-                f"{reference.setting.name}."
+                f"Plain {plain.plan.name} was not run, so outputs were checked against "
+                f"{reference.plan.name}."
             )
         return said
 
@@ -133,7 +128,7 @@ class Advice:
         compiled = len(self.candidates)
         said = [f"It compiled {compiled} of {compiled + len(self.untried)} candidates."]
         if self.untried:
-            names = [setting.name for setting in self.untried]
+            names = [plan.name for plan in self.untried]
             more = f", and {len(names) - 4} more" if len(names) > 4 else ""
             said.append(f"Not tried: {'; '.join(names[:4])}{more}.")
         if self.needs_s:
@@ -151,18 +146,16 @@ class Advice:
         over = [c for c in self.candidates if c.status == OVER_LIMIT and c.temp_bytes is not None]
         if not over:
             first = self.candidates[0]
-            return f"No candidate tried worked. {first.setting.name}: {first.detail}"
+            return f"No candidate tried worked. {first.plan.name}: {first.detail}"
         smallest = min(over, key=lambda c: c.temp_bytes or 0)
         needs = f"{format_bytes(smallest.temp_bytes or 0)} ({smallest.temp_bytes:,} bytes)"
         needs += f", compiled for the {self.card}" if self.card else ""
         failed = [c for c in self.candidates if c.status != OVER_LIMIT]
         outcome = "Nothing fits"
         if failed:
-            outcome = f"Nothing that works fits ({failed[0].setting.name}: {failed[0].detail})"
-        said = f"{outcome}; the smallest found, {smallest.setting.name}, needs {needs}."
-        if self.share_outside_loops > MOSTLY:
-            said += " Most of that lies outside every loop, where no setting can save it."
-        return said
+            outcome = f"Nothing that works fits ({failed[0].plan.name}: {failed[0].detail})"
+        said = f"{outcome}; the smallest found, {smallest.plan.name}, needs {needs}."
+        return f"{said} {self.beyond_any_setting}".strip()
 
     @property
     def diagnosis(self) -> str:
@@ -173,67 +166,53 @@ class Advice:
             return (
                 f"By the model it is limited by {known}." if known else "The model names no limit."
             )
-        sizes = [c.temp_bytes for c in self.candidates if c.temp_bytes is not None]
-        if len(sizes) < 2 or plain.temp_bytes is None:
-            return "Too few candidates were compiled to say what limits the loop."
-        name = plain.setting.name
-        saved = f"plain {name} holds {format_bytes(plain.temp_bytes)}"
-        if plain.status == OVER_LIMIT and min(sizes) * CLEAR_GAIN < plain.temp_bytes:
-            return (
-                f"Saved residuals limit it: {saved}, and checkpoints bring that to "
-                f"{format_bytes(min(sizes))}."
-            )
-        if plain.status not in ("ok", OVER_LIMIT):
-            return f"Plain {name} is recorded as {plain.status}: {plain.detail}"
-        if best is None or plain.status == OVER_LIMIT:
-            return f"The body limits it: {saved}, and the checkpoints tried save little of that."
+        if plain.temp_bytes is None or plain.status not in ("ok", OVER_LIMIT):
+            return f"Plain {plain.plan.name} is recorded as {plain.status}: {plain.detail}"
+        holds = f"plain {plain.plan.name} holds {format_bytes(plain.temp_bytes)}"
+        if plain.status == "ok" and best:
+            return self._what_limits_the_time(plain, best, holds)
+        least = min(c.temp_bytes for c in self.candidates if c.temp_bytes is not None)
+        if best is None and self.beyond_any_setting:
+            return f"No setting of a loop helps enough: {holds}."
+        if least * CLEAR_GAIN < plain.temp_bytes:
+            saved = f"checkpoints bring that to {format_bytes(least)}"
+            return f"Saved residuals limit it: {holds}, and {saved}."
+        return f"The body limits it: {holds}, and no setting tried saves much of that."
+
+    def _what_limits_the_time(self, plain: Candidate, best: Candidate, holds: str) -> str:
         if plain.seconds is None:
-            return f"Only timing can say what limits it: {saved}."
-        takes = f"plain {name} takes {format_seconds(plain.seconds)} a call"
-        return self._what_limits_the_time(best, takes, saved)
-
-    def _what_limits_the_time(self, best: Candidate, takes: str, saved: str) -> str:
-        plain = self.candidates[0]
-
-        def without_unroll(plan: Plan) -> Plan:
-            return replace(plan, settings=tuple(replace(s, unroll=1) for s in plan.settings))
-
-        unrolled = [
-            c
-            for c in self.candidates[1:]
-            if c.seconds or c.speedup
-            if without_unroll(c.setting) == without_unroll(plain.setting)
-        ]
+            return f"Only timing can say what limits it: {holds}."
+        takes = f"plain {plain.plan.name} takes {format_seconds(plain.seconds)} a call"
         gain = best.speedup.value if best.speedup else 1
-        if gain < CLEAR_GAIN and (not unrolled or self.in_doubt):
-            return f"These timings do not show what limits it: {takes}."
         if gain < CLEAR_GAIN:
-            return (
-                f"The body limits it: {takes}, and neither unrolling nor anything else tried "
-                f"clearly gains {CLEAR_GAIN - 1:.0%}."
-            )
-        if best.setting.is_fused:
-            return f"Calls of libraries limit it: {takes}, and fused it is {gain:.2f}× as fast."
-        clear_gains = [c.speedup.value for c in unrolled if c.speedup and c.speedup.low > 1]
-        if (by_unrolling := max(clear_gains, default=1)) >= max(CLEAR_GAIN, gain**0.5):
-            return (
-                f"Overhead per step limits it: {takes}, and unrolling alone makes it "
-                f"{by_unrolling:.2f}× as fast."
-            )
-        held = best.temp_bytes or 0
-        gained = f"{best.setting.name}, which holds {format_bytes(held)}, is {gain:.2f}× as fast"
-        if held * CLEAR_GAIN < (plain.temp_bytes or 0):
-            return f"Saved residuals limit it: {saved}, and {gained}."
-        if held > CLEAR_GAIN * (plain.temp_bytes or 0) and best.setting.is_limited:
-            return f"Recomputation limits it: {saved}, and {gained}."
-        return f"The body limits it, as XLA compiles it: {saved}, yet {gained}."
+            was_unrolled = any(c.speedup and "unroll" in c.plan.name for c in self.candidates[1:])
+            if self.in_doubt or not was_unrolled:
+                return f"These timings do not show what limits it: {takes}."
+            return f"The body limits it: {takes}, and nothing tried gains {CLEAR_GAIN - 1:.0%}."
+        gained = f"{best.plan.name} is {gain:.2f}× as fast"
+        only_unrolls = [replace(s, unroll=1) for s in best.plan.settings] == [
+            replace(s, unroll=1) for s in plain.plan.settings
+        ]
+        if best.plan.is_fused or only_unrolls:
+            return f"Overhead per step limits it: {takes}, and {gained}."
+        held, plain_bytes = best.temp_bytes or 0, plain.temp_bytes or 0
+        if held * CLEAR_GAIN < plain_bytes:
+            return f"Saved residuals limit it: {holds}, and in {format_bytes(held)} {gained}."
+        if held > CLEAR_GAIN * plain_bytes and best.plan.has_a_limit:
+            return f"Recomputation limits it: {holds}, and in {format_bytes(held)} {gained}."
+        return f"The body limits it, as XLA compiles it: {takes}, yet {gained}."
+
+    def _how_to_apply(self) -> str | None:
+        if not (self.best and self.best.code):
+            return None
+        return f"loss = advice.best.loss\n\n# Or, by hand:\n{self.best.code}"
 
     def __repr__(self) -> str:
         from loopcost.tuning import display
 
         return display.as_text(
             self.verdict,
-            self.best.code if self.best else None,
+            self._how_to_apply(),
             f"{self.diagnosis} {self.coverage}",
             self.table,
         )
@@ -241,7 +220,7 @@ class Advice:
     def _repr_html_(self) -> str:
         from loopcost.tuning import display
 
-        code = self.best.code if self.best else None
+        code = self._how_to_apply()
         prose = f"{self.verdict} {self.diagnosis} {self.coverage}"
         return display.as_html(prose, code, self.plot(), self.table)
 

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
-from loopcost.workloads.catalogue import FAMILIES
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
@@ -51,8 +50,7 @@ def plot(table: pd.DataFrame, limit_bytes: float | None) -> Figure:
         return figure
     timed = timed.assign(kib=timed.temp_bytes.clip(lower=1) / 1024, ms=timed.seconds * 1e3)
     for family, rows in timed.groupby("family"):
-        colour = FAMILIES[family].colour if family in FAMILIES else "grey"
-        axes.plot(rows.kib, rows.ms, "o", color=colour, label=family)
+        axes.plot(rows.kib, rows.ms, "o", label=family)
     best = timed[timed.best.astype(bool)]
     axes.plot(best.kib, best.ms, "o", ms=13, mfc="none", color="black", label="advised")
     if limit_bytes and limit_bytes < 100 * timed.temp_bytes.max():

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from jax.extend import core
 
+from loopcost._jax import costs, jaxprs, kinds, sources, traced
+from loopcost._jax.traced import TracedScan
 from loopcost.codegen import constants
 from loopcost.codegen.cards import Card
-from loopcost.loops._jax import avals, jaxprs, kinds, traced
-from loopcost.loops._jax.traced import TracedScan
 from loopcost.loops.memory import liveness
 
 UNKNOWN_TRIPS = 16
@@ -66,27 +66,13 @@ def _of_equation(eqn: core.JaxprEqn, rates: Rates) -> float:
         return loop.length * each_s + liveness.size_of(stacks) / rates.bytes_per_s
     if kinds.is_while(eqn):
         # The binomial schedule says how many trips its loops take, in their names.
-        stated = re.search(r"mean_trips=([\d.]+)", str(eqn.source_info.name_stack))
+        stated = re.search(r"mean_trips=([\d.]+)", sources.scopes(eqn))
         return (float(stated[1]) if stated else UNKNOWN_TRIPS) * (sum(inside) + rates.trip_s)
     if inside:
         return max(inside) if kinds.is_cond(eqn) else sum(inside)
     written = liveness.size_of(eqn.outvars)
-    if flops := _flops(eqn):
+    if flops := costs.flops(eqn):
         return flops / rates.flops_per_s + written / rates.bytes_per_s
     if kinds.updates_in_place(eqn):
         written = liveness.size_of(eqn.invars[1:])
     return FUSED_SHARE * written / rates.bytes_per_s
-
-
-def _flops(eqn: core.JaxprEqn) -> int:
-    """Of a product or a convolution. For anything else, 0."""
-    if not (kinds.is_product(eqn) or kinds.is_convolution(eqn)):
-        return 0
-    left, right = (avals.shape_of(atom.aval) for atom in eqn.invars)
-    result = eqn.outvars[0].aval
-    numbers = eqn.params["dimension_numbers"]
-    if kinds.is_product(eqn):
-        terms = math.prod(left[axis] for axis in numbers[0][0])
-    else:
-        terms = math.prod(right) // max(right[numbers.rhs_spec[0]], 1)
-    return 2 * terms * avals.device_bytes(result) // avals.dtype_of(result).itemsize

@@ -2,63 +2,44 @@
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from loopcost.loops.fuse import would_change
 from loopcost.loops.memory.limits import LimitTooLowError
-from loopcost.tuning.estimate import Estimate
-from loopcost.tuning.problem import Plan, Problem
-from loopcost.tuning.setting import (
-    AS_WRITTEN,
-    DEFAULT,
-    HOISTED,
-    LAX_WHILE,
-    PYTHON,
-    STOCK,
-    WHILE,
-    Setting,
-)
+from loopcost.tuning.candidate import Candidate
+from loopcost.tuning.estimate import Estimate, Rates
+from loopcost.tuning.plan import Plan
+from loopcost.tuning.problem import Problem
+from loopcost.tuning.setting import DEFAULT, HOISTED, LAX_WHILE, PYTHON, STOCK, WHILE, Setting
 from loopcost.tuning.sites import Site
 
 TIE = 1.03
+MEMORY_SLACK = (1.25, 1.1, 1.0, 0.95)
+"""For each compile after the plain one: how far over the limit a plan may seem, and be tried."""
+WORTH_TIMING = 1.6
+"""Shapes are not trusted to rank two plans whose times seem within this factor."""
+MOST_RIVALS_BY_SHAPES = 3
 FEW_STEPS = 8
-"""The most that a Python loop is offered for, since compiling takes that many times as long."""
+"""The longest loop that is offered as a Python loop, which takes that many times the compiling."""
 MANY_STEPS = 16
-"""Up to here, our default is `jax.checkpoint` or no checkpoint at all."""
-RUNG = 1.3
-"""From one `memory=` that is offered to the next."""
-LOW_RUNGS = (1.05, 1.1, 1.2)
-"""For a long loop. At its least it has few checkpoints, and one more can save half of its time."""
+"""Up to this length, `loopcost.scan`'s default is `jax.checkpoint` or no checkpoint at all."""
+LIMIT_GROWTH = 1.3
+"""Each `memory=` that is offered is this many times the one before."""
+SMALL_LIMIT_GROWTHS = (1.05, 1.1, 1.2)
+"""At its least a long loop has few checkpoints, and one more can save half of its time."""
 UNROLLS = (2, 4, 8, 16, 32)
 MOST_TRACES = 60
-"""For a loss with many loops. Past this, no single loop's setting is varied by shapes."""
+"""In a loss with many loops, no single loop's setting is varied after this many estimates."""
 _CANNOT_TRACE = Estimate(2**62, 0, math.inf)
-
-
-def schedules(site: Site, plain: Setting) -> list[Setting]:
-    """The ways to keep or recompute one loop's steps, apart from `memory=`."""
-    if not (site.is_a_scan and site.can_be_replayed and site.length):
-        return [plain]
-    found = [plain, STOCK]
-    if site.has_products:
-        found.append(replace(STOCK, policy="dots_saveable"))
-    if site.length > MANY_STEPS:
-        found.append(DEFAULT)
-    if site.length <= FEW_STEPS and site.depth == 0:
-        found += [PYTHON, replace(PYTHON, checkpoint="step")]
-    return found
 
 
 def _refinements(site: Site, setting: Setting) -> Iterator[Setting]:
     """Changes whose gain only a timing or a card's model can tell."""
-    if setting.function in (PYTHON.function, LAX_WHILE.function, AS_WRITTEN.function):
+    if setting.function in (PYTHON.function, LAX_WHILE.function):
         return
     longer = [k for k in UNROLLS if setting.unroll < k <= (site.length or math.inf)]
     yield from (replace(setting, unroll=k) for k in longer[:2])
-    if not site.is_a_scan:
-        return
     if site.can_be_replayed and site.has_products and (site.length or 0) > MANY_STEPS:
         yield replace(HOISTED, memory=setting.memory)
     if setting.function == STOCK.function and setting.checkpoint:
@@ -66,157 +47,178 @@ def _refinements(site: Site, setting: Setting) -> Iterator[Setting]:
 
 
 class Proposals:
-    def __init__(self, problem: Problem, estimate: Callable[[Plan], Estimate]) -> None:
-        self.problem, self._estimate = problem, estimate
+    def __init__(self, problem: Problem, rates: Rates, tried: Mapping[Plan, Candidate]) -> None:
+        """The search goes on adding to `tried`."""
+        self.problem, self.rates, self.tried = problem, rates, tried
+        self._loops = list(zip(problem.sites, problem.plain.settings, strict=True))
         self.estimates: dict[Plan, Estimate] = {}
-        self.compiled_bytes: dict[Plan, int] = {}
-        """For the search to fill in."""
 
     def estimate(self, plan: Plan) -> Estimate:
         if plan not in self.estimates:
             try:
-                self.estimates[plan] = self._estimate(plan)
+                self.estimates[plan] = Estimate.of(self.problem.jaxpr(plan), self.rates)
             except Exception:  # Whatever JAX refuses of a setting, such as a checkpoint of a ref.
                 self.estimates[plan] = _CANNOT_TRACE
         return self.estimates[plan]
 
+    @property
+    def _compiled_bytes(self) -> dict[Plan, int]:
+        return {plan: c.temp_bytes for plan, c in self.tried.items() if c.temp_bytes is not None}
+
     def bytes(self, plan: Plan) -> float:
-        """Shapes cannot see fusion or automatic sharding. So scale as for the nearest compiled."""
-        if plan in self.compiled_bytes:
-            return self.compiled_bytes[plan]
-        own = self.estimate(plan).bytes
-        nearest = min(
-            self.compiled_bytes, key=lambda p: abs(math.log(self.estimate(p).bytes / own))
-        )
-        return own * max(self.compiled_bytes[nearest], 1) / self.estimate(nearest).bytes
+        """Shapes cannot see fusion or automatic sharding, so it is scaled as the nearest compiled."""
+        compiled, own = self._compiled_bytes, self.estimate(plan).bytes
+        if plan in compiled:
+            return compiled[plan]
+        nearest = min(compiled, key=lambda other: abs(math.log(self.estimate(other).bytes / own)))
+        return own * max(compiled[nearest], 1) / self.estimate(nearest).bytes
 
     def simplest_of_the_fastest(self, plans: Collection[Plan]) -> Plan | None:
         fastest = min((self.estimate(plan).seconds for plan in plans), default=math.inf)
         ties = [plan for plan in plans if self.estimate(plan).seconds <= TIE * fastest < math.inf]
         return min(ties, key=lambda plan: plan.complexity, default=None)
 
-    def _everywhere(self, setting: Setting) -> Plan:
-        """That setting at each site that offers it. At the others, a checkpoint if it can be."""
-        pairs = zip(self.problem.sites, self.problem.plain.settings, strict=True)
-        offered = (schedules(site, plain) for site, plain in pairs)
-        return Plan(tuple(setting if setting in some else some[:2][-1] for some in offered))
+    def schedules(self, site: Site, plain: Setting) -> list[Setting]:
+        """The ways to keep or recompute one loop's steps, apart from `memory=`."""
+        if not (site.is_a_scan and site.can_be_replayed and site.length):
+            return [plain]
+        found = [plain, STOCK]
+        if site.has_products:
+            found.append(replace(STOCK, policy="dots_saveable"))
+        if site.length > MANY_STEPS:
+            found.append(DEFAULT)
+        if site.length <= FEW_STEPS and site.depth == 0:
+            found += [PYTHON, replace(PYTHON, checkpoint="step")]
+        # Only a backward pass has any use for a checkpoint.
+        return found if self.problem.is_reversed else [s for s in found if s in (plain, PYTHON)]
 
-    def _limited(self, memory: int) -> Plan:
-        """Loops inside one another share the limit."""
-        pairs = zip(self.problem.sites, self.problem.plain.settings, strict=True)
-        return Plan(
-            tuple(
-                replace(DEFAULT if site.is_a_scan else WHILE, memory=memory)
-                if site.can_be_replayed and plain != LAX_WHILE
-                else plain
-                for site, plain in pairs
-            )
-        )
+    def _everywhere(self, setting: Setting) -> Plan:
+        """That setting at each site that offers it, and a checkpoint at the others that can."""
+        offered = (self.schedules(*loop) for loop in self._loops)
+        fallbacks = ([s for s in (setting, STOCK) if s in some] + some for some in offered)
+        return Plan.of(self.problem.sites, [some[0] for some in fallbacks])
+
+    def _with_limit(self, memory: int) -> Plan:
+        """The same `memory=` for every loop. Loops inside one another share it."""
+        settings = [
+            replace(DEFAULT if site.is_a_scan else WHILE, memory=memory)
+            if site.can_be_replayed and plain != LAX_WHILE and self.problem.is_reversed
+            else plain
+            for site, plain in self._loops
+        ]
+        return Plan.of(self.problem.sites, settings)
+
+    def _refused_below(self, plan: Plan) -> int | None:
+        """The least `memory=` that a loop of this plan would accept, if it refuses its own."""
+        try:
+            self.problem.jaxpr(plan)
+        except LimitTooLowError as refusal:
+            return refusal.least
+        except Exception:  # It is compiled if it is needed, and its failure is recorded then.
+            pass
+        return None
 
     @cached_property
-    def ladder(self) -> list[Plan]:
-        """Under `memory=`, from the least that every loop accepts up to what is held without."""
+    def memory_limits_to_try(self) -> list[Plan]:
+        """Plans under `memory=`, from the least that every loop accepts to what is held without."""
         least = 1
-        for _ in range(len(self.problem.sites) + 1):  # Each loop in turn may refuse.
-            try:
-                self.problem.jaxpr(self._limited(least))
-            except LimitTooLowError as refusal:
-                least = max(refusal.least, least + 1)
-            except Exception:
+        for _ in self._loops:  # Each loop in turn may refuse.
+            if not (needed := self._refused_below(self._with_limit(least))):
                 break
-            else:
-                most = self.estimate(self.problem.plain).bytes
-                count = 1 + max(int(math.log(most / least, RUNG)), 0) if least > 1 else 0
-                factors = [RUNG**k for k in range(count)]
-                if factors and any(
-                    (site.length or 0) > MANY_STEPS for site in self.problem.sites if site.is_a_scan
-                ):
-                    factors += LOW_RUNGS
-                return [self._limited(math.ceil(least * factor)) for factor in sorted(factors)]
-        return []
-
-    def neighbours(self, plan: Plan) -> list[Plan]:
-        """With another schedule at one site."""
-        if AS_WRITTEN in plan.settings:
+            least = max(needed, least + 1)
+        if least == 1:
             return []
-        sites = zip(self.problem.sites, self.problem.plain.settings, strict=True)
-        return [
-            plan.having(place, setting)
-            for place, (site, plain) in enumerate(sites)
-            for setting in schedules(site, plain)
-            if setting != plan.settings[place]
-        ]
+        most = self.estimate(self.problem.plain).bytes
+        steps = max(int(math.log(most / least, LIMIT_GROWTH)), 0)
+        factors = [LIMIT_GROWTH**k for k in range(steps + 1)]
+        if any(site.is_a_scan and (site.length or 0) > MANY_STEPS for site, _ in self._loops):
+            factors += SMALL_LIMIT_GROWTHS
+        return [self._with_limit(math.ceil(least * factor)) for factor in sorted(factors)]
 
-    def within(self, room: float, refused: Collection[Plan]) -> list[Plan]:
-        """Those that seem to fit. From the best, it changes one site at a time while that gains."""
+    def within(self, room: float) -> list[Plan]:
+        """The plans that seem to fit. From the best, it changes one loop at a time while that gains."""
+        refused = [plan for plan, candidate in self.tried.items() if candidate.status != "ok"]
 
         def fits(plan: Plan) -> bool:
             return plan not in refused and self.bytes(plan) <= room
 
         plans = {self.problem.plain, self._everywhere(STOCK), self._everywhere(DEFAULT)}
-        plans.update(self.compiled_bytes)
+        plans.update(self._compiled_bytes)
         visited = set()
         while len(self.estimates) < MOST_TRACES:
             best = self.simplest_of_the_fastest(list(filter(fits, plans)))
-            if (best := best or min(plans, key=self.bytes)) in visited:
+            if (best := best or min(plans, key=self.bytes)) in visited or not best.settings:
                 break
             visited.add(best)
-            plans.update(self.neighbours(best)[:MOST_TRACES])
-        plans.update(plan for plan in self.estimates if not plan.is_limited)
+            others = [(i, s) for i, loop in enumerate(self._loops) for s in self.schedules(*loop)]
+            plans.update(best.having(*other) for other in others[:MOST_TRACES])
+        plans.update(plan for plan in self.estimates if not plan.has_a_limit)
         # `memory=` is slow to trace, and gains nothing on a plan that fits and is as fast as any.
         is_settled = self.simplest_of_the_fastest(plans) in list(filter(fits, plans))
         if not (is_settled or fits(self.problem.plain)):
-            top = bisect.bisect_right(self.ladder, room, key=self.bytes)
-            top = min([top, *(self.ladder.index(plan) for plan in refused if plan in self.ladder)])
-            plans.update(self.ladder[max(top - 1, 0) : top])
-        return sorted(
-            filter(fits, plans), key=lambda plan: (self.estimate(plan).seconds, plan.name)
-        )
+            limited = self.memory_limits_to_try
+            top = bisect.bisect_right(limited, room, key=self.bytes)
+            top = min([top, *(limited.index(plan) for plan in refused if plan in limited)])
+            plans.update(limited[max(top - 1, 0) : top])
+        return sorted(filter(fits, plans), key=lambda p: (self.estimate(p).seconds, p.name))
 
-    def much_faster_rung(self, plan: Plan | None) -> Plan | None:
-        """A slightly higher `memory=` that would gain much, whether or not it seems to fit.
-
-        Near a loop's least, a tenth more memory can be ten times as fast.
-        """
-        if plan is None or not plan.is_limited or plan not in self.ladder:
+    def slightly_larger_limit_if_much_faster(self, plan: Plan | None) -> Plan | None:
+        """Near a loop's least, a tenth more memory can be ten times as fast, and may yet fit."""
+        if plan is None or not plan.has_a_limit or plan not in self.memory_limits_to_try:
             return None
-        above, now = self.ladder[self.ladder.index(plan) + 1 :][:2], self.estimate(plan).seconds
-        return next((rung for rung in above if RUNG * self.estimate(rung).seconds < now), None)
-
-    def _each_at_its_least(self) -> Plan:
-        """One `memory=` for all would give every loop as much as the neediest one."""
-        plan = self._everywhere(DEFAULT)
-        for place, least_of_all in enumerate(self._limited(1).settings):
-            try:
-                if self.problem.sites[place].depth == 0:
-                    self.problem.jaxpr(plan.having(place, least_of_all))
-            except LimitTooLowError as refusal:
-                plan = plan.having(place, replace(least_of_all, memory=refusal.least))
-            except Exception:  # It is compiled if it is needed, and its failure is recorded then.
-                continue
-        return plan
+        larger = self.memory_limits_to_try[self.memory_limits_to_try.index(plan) + 1 :][:2]
+        worth_s = self.estimate(plan).seconds / LIMIT_GROWTH
+        return next((other for other in larger if self.estimate(other).seconds < worth_s), None)
 
     def last_resorts(self) -> list[Plan]:
         """The plans that hold least. Shapes rank these badly, so none is ruled out by them."""
-        found = [self._everywhere(STOCK), *self.ladder[:1]]
-        if sum(site.depth == 0 for site in self.problem.sites) > 1:
-            found.append(self._each_at_its_least())
+        found = [self._everywhere(STOCK), *self.memory_limits_to_try[:1]]
+        outermost = [place for place, (site, _) in enumerate(self._loops) if site.depth == 0]
+        if len(outermost) > 1:  # One `memory=` for all would give each as much as the neediest.
+            plan = self._everywhere(DEFAULT)
+            for place in outermost:
+                tightest = self._with_limit(1).settings[place]
+                if least := self._refused_below(plan.having(place, tightest)):
+                    plan = plan.having(place, replace(tightest, memory=least))
+            found.append(plan)
         # A gradient that is taken inside the loss has lost the checkpoints that the user gave it.
-        untouched = Plan((AS_WRITTEN,) * len(self.problem.sites))
-        if self.estimate(untouched).bytes < self.estimate(self.problem.plain).bytes / RUNG:
-            found.append(untouched)
+        if self.estimate(Plan()).bytes < self.estimate(self.problem.plain).bytes / LIMIT_GROWTH:
+            found.append(Plan())
         found.append(min(self.estimates, key=self.bytes))
         return sorted(dict.fromkeys(found), key=lambda plan: self.estimate(plan).seconds)
 
     def refinements(self, plan: Plan, can_time: bool) -> list[Plan]:
-        found = [
-            plan.having(place, setting)
-            for place, site in enumerate(self.problem.sites)
-            for setting in _refinements(site, plan.settings[place])
-        ]
-        if can_time and would_change(self.problem.plain_jaxpr.jaxpr):
-            found.insert(0, replace(plan, is_fused=True))
-        if not all(site.is_a_scan for site in self.problem.sites) and plan == self.problem.plain:
-            # More checkpoints gain only if the loop takes more steps than it has checkpoints.
-            found.append(self._limited(4 * self.estimate(plan).bytes))
+        found = [plan.fused()] if can_time and self.problem.may_gain_from_fuse else []
+        for place, (site, setting) in enumerate(
+            zip(self.problem.sites, plan.settings, strict=False)
+        ):
+            found += [plan.having(place, other) for other in _refinements(site, setting)]
+        if plan == self.problem.plain and not all(site.is_a_scan for site, _ in self._loops):
+            # More checkpoints gain only if a while loop takes more steps than it has checkpoints.
+            found.append(self._with_limit(4 * self.estimate(plan).bytes))
         return found
+
+    def rivals(self, leader: Plan, room: float, can_time: bool) -> list[Plan]:
+        """What is worth timing against the leader: its refinements, and plans that seem as fast."""
+        slowest_s = WORTH_TIMING * self.estimate(leader).seconds
+        offered = self.within(MEMORY_SLACK[0] * room) if not leader.is_fused else []
+        close = [p for p in offered if p != leader and self.estimate(p).seconds <= slowest_s]
+        first, *others = [*self.refinements(leader, can_time), leader]
+        return list(dict.fromkeys([first, *close[:MOST_RIVALS_BY_SHAPES], *others]))
+
+    def what_no_setting_saves(self) -> str:
+        """In words, if that is most of the memory of the smallest plan that was compiled."""
+        smallest, held = min(self._compiled_bytes.items(), key=lambda item: item[1])
+        if self.problem.takes_its_own_gradient:
+            return (
+                "The function takes its own gradient, so what its loops save is settled before tune "
+                "sees them. Give tune the loss, and the gradient as step=jax.grad."
+            )
+        # The gradient holds the stacked outputs, and as much again for their cotangent.
+        stacked = 2 * sum(site.ys_bytes for site, _ in self._loops if site.depth == 0)
+        if stacked > held / 2:
+            return "Most of that is a scan's stacked outputs. Reduce them inside the step."
+        outside = self.estimate(self.problem.plain).bytes_outside_loops
+        if outside > self.estimate(smallest).bytes / 2:
+            return "Most of that lies outside every loop, where no setting can save it."
+        return ""

@@ -1,42 +1,41 @@
-"""`loopcost.tune`: shapes propose, the compiler verifies, and what fits is timed."""
+"""`loopcost.tune`: shapes rank the plans, the compiler finds one that fits, and a race refines it."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
+from operator import attrgetter
+from statistics import median
 
 import jax
 
+from loopcost._jax import avals
 from loopcost.codegen import constants
-from loopcost.codegen.cards import Card, card_named
-from loopcost.loops._jax import avals
+from loopcost.codegen.cards import card_named
 from loopcost.loops.options import parse_bytes
 from loopcost.measure.progress import reporter
 from loopcost.measure.records import describe_error, status_of
-from loopcost.measure.statistics import Ratio
-from loopcost.tuning import finals
+from loopcost.measure.statistics import Ratio, paired_ratio
 from loopcost.tuning.advice import Advice
 from loopcost.tuning.candidate import Candidate
-from loopcost.tuning.finals import MIN_ROUNDS, Series
-from loopcost.tuning.problem import Plan, Problem, Step
-from loopcost.tuning.proposals import TIE, Proposals
+from loopcost.tuning.plan import Plan
+from loopcost.tuning.problem import Problem, StepOfLoss
+from loopcost.tuning.proposals import MEMORY_SLACK, TIE, Proposals
 from loopcost.tuning.sites import Loss
-from loopcost.tuning.verifiers import ByTiming, ForACard, OnThisDevice, Verifier
+from loopcost.tuning.targets import RACE, AbsentCard, Target, ThisDevice
 
-EXPLORING, HEATS = 0.7, 0.85
-"""The shares of the budget by which compiling ends, and the heats. The rest is for the final."""
-HOPES = (1.25, 1.1, 1.0, 0.95)
-"""For each compile after the plain one: how far over the room a plan may seem, and be tried."""
-WORTH_TIMING = 1.6
-"""Shapes are not trusted to rank two plans whose times seem within this factor."""
+SHARE_FOR_COMPILING = 0.8
+"""No plan is compiled after this share of the budget, so that those compiled can be raced."""
+SHORT_RACE_S = 1
+"""A race that takes less is run even if the budget is spent."""
+MOST_NARROWING_S = 2
 
 
 def tune(
     loss: Loss,
     *args: object,
-    step: Step = jax.value_and_grad,
+    step: StepOfLoss = jax.value_and_grad,
     memory: str | float | None = None,
     budget: float = 60,
     progress: bool = True,
@@ -45,7 +44,7 @@ def tune(
     """Find how to write each loop of `loss`, so that `step(loss)(*args)` is fastest and fits.
 
     Args:
-        loss: As it is. Its loops are those that `with_scan` reaches, and ours.
+        loss: Your function as it is. Its loops are those that `with_scan` reaches, and ours.
         args: The step's arguments, which may be sharded. If any is abstract, nothing is run.
         step: From a loss to the function that is compiled. It may add an optimizer or a `vmap`.
         memory: The most temporary memory on one device, as bytes or as text like "2GB". By
@@ -56,29 +55,43 @@ def tune(
     """
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
         raise ValueError(f"budget must be a number of seconds, or 0 to run nothing, not {budget!r}")
-    start, report = time.monotonic(), reporter(progress)
-    limit = None if memory is None else parse_bytes(memory)
-    target = None if card is None or str(card).strip().lower() == "cpu" else card_named(card)
-    with avals.for_a_card(target is not None):
-        verifier = _verifier(Problem(loss, step, args), limit, target, budget > 0 and card is None)
-        return Search(verifier, start, budget, report).run()
+    start, limit = time.monotonic(), None if memory is None else parse_bytes(memory)
+    absent = None if card is None or str(card).strip().lower() == "cpu" else card_named(card)
+    with avals.for_a_card(absent is not None):
+        problem = Problem(loss, step, args)
+        is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in problem.arguments.data)
+        may_run = budget > 0 and card is None and not is_abstract
+        target = (
+            AbsentCard(problem, limit, absent) if absent else ThisDevice(problem, limit, may_run)
+        )
+        return _Search(target, start, budget, reporter(progress)).run()
 
 
-def _verifier(problem: Problem, limit: int | None, card: Card | None, may_run: bool) -> Verifier:
-    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in problem.arguments.data)
-    if card:
-        return ForACard(problem, limit, card)
-    return (ByTiming if may_run and not is_abstract else OnThisDevice)(problem, limit)
+def winner(samples: Mapping[Plan, Sequence[float]]) -> tuple[Plan, Plan | None]:
+    """The plan to advise, and any other that looks faster but could not be told from it.
+
+    A plan displaces a simpler one only if its interval excludes a tie.
+    """
+    advised, *others = sorted(samples, key=attrgetter("complexity"))
+    in_doubt = None
+    for plan in others:
+        gain = paired_ratio((samples[advised], samples[plan]))
+        if gain.low > TIE:
+            advised, in_doubt = plan, None
+        elif gain.value > TIE:
+            in_doubt = plan
+    return advised, in_doubt
 
 
-class Search:
+class _Search:
     def __init__(
-        self, verifier: Verifier, start: float, budget: float, report: Callable[[str], None]
+        self, target: Target, start: float, budget: float, report: Callable[[str], None]
     ) -> None:
-        self.verifier, self.start, self.budget, self.report = verifier, start, budget, report
-        self.proposals = Proposals(verifier.problem, verifier.estimate)
+        self.target, self.start, self.budget, self.report = target, start, budget, report
         self.tried: dict[Plan, Candidate] = {}
+        self.proposals = Proposals(target.problem, target.rates, self.tried)
         self.untried: list[Plan] = []
+        self.in_doubt: Plan | None = None
 
     @property
     def elapsed(self) -> float:
@@ -88,153 +101,111 @@ class Search:
     def fitting(self) -> list[Plan]:
         return [plan for plan, candidate in self.tried.items() if candidate.status == "ok"]
 
-    @property
-    def refused(self) -> list[Plan]:
-        return [plan for plan, candidate in self.tried.items() if candidate.status != "ok"]
-
-    @property
-    def times(self) -> dict[Plan, float]:
-        """Measured, or predicted for a card, of the plans that fit."""
-        return {plan: c.seconds for plan, c in self.tried.items() if c.seconds is not None}
-
     def run(self) -> Advice:
-        self._choose_by_shapes()
-        if self.budget and self.times:
-            self._refine()
+        best = self._first_that_fits()
+        if best and self.tried[best].seconds is not None:
+            best = self._refined(best)
         each_s = self.elapsed / len(self.tried)
-        needs_s = (self.elapsed + each_s * len(self.untried)) / EXPLORING if self.untried else None
-        best: Plan | None
-        if isinstance(self.verifier, ByTiming) and self.times:
-            best, in_doubt = self.race(self.verifier.round)
-        else:
-            best, in_doubt = self._by_prediction(), None
+        needs_s = (self.elapsed + each_s * len(self.untried)) / SHARE_FOR_COMPILING
         return Advice(
             self.tried[best] if best else None,
             list(self.tried.values()),
-            None if self.verifier.room == math.inf else int(self.verifier.room),
+            None if self.target.room == math.inf else int(self.target.room),
             self.elapsed,
-            is_timed=isinstance(self.verifier, ByTiming),
+            is_timed=self.target.bench is not None,
             untried=self.untried,
-            needs_s=needs_s,
-            in_doubt=self.tried[in_doubt] if in_doubt else None,
-            card=self.verifier.card.name if isinstance(self.verifier, ForACard) else None,
-            caveat=self.verifier.caveat,
-            held_bytes=self.verifier.held_bytes,
-            share_outside_loops=self._share_outside_loops(),
+            needs_s=needs_s if self.untried else None,
+            in_doubt=self.tried[self.in_doubt] if self.in_doubt else None,
+            card=self.target.card.name if self.target.card else None,
+            caveat=self.target.caveat,
+            held_bytes=self.target.held_bytes,
+            beyond_any_setting=self.proposals.what_no_setting_saves(),
         )
 
-    def _try(self, plan: Plan) -> None:
+    def _try(self, plan: Plan | None) -> bool:
+        """Compile a plan, and say whether it was a new one."""
+        if plan is None or plan in self.tried:
+            return False
         try:
-            candidate = self.verifier.verify(plan)
+            self.tried[plan] = self.target.compile(plan)
         except Exception as error:
             if not self.tried:  # The loss as it was given does not compile.
                 raise
-            problem = self.verifier.problem
-            candidate = Candidate(problem, plan, status_of(error), describe_error(error))
-        self.tried[plan] = candidate
-        if candidate.temp_bytes is not None:
-            self.proposals.compiled_bytes[plan] = candidate.temp_bytes
-        self.report(candidate.summary())
+            failure = status_of(error), describe_error(error)
+            self.tried[plan] = Candidate(self.target.problem, plan, *failure)
+        self.report(self.tried[plan].summary())
+        return True
 
-    def _choose_by_shapes(self) -> None:
+    def _first_that_fits(self) -> Plan | None:
         """Compile the plan that seems fastest among those that seem to fit, until one does."""
-        proposals = self.proposals
-        self._try(self.verifier.problem.plain)
-        if self.verifier.room < 0:
-            return
-        for hope in HOPES:
-            offered = proposals.within(hope * self.verifier.room, self.refused)
-            plan = proposals.simplest_of_the_fastest([*offered, *self.fitting])
-            if plan is None or plan in self.tried:
+        proposals, fastest = self.proposals, self.proposals.simplest_of_the_fastest
+        self._try(self.target.problem.plain)
+        if self.target.room < 0:
+            return None
+        for slack in MEMORY_SLACK:
+            if not self._try(fastest([*proposals.within(slack * self.target.room), *self.fitting])):
                 break
-            self._try(plan)
         for plan in [] if self.fitting else proposals.last_resorts():
-            if not self.fitting and plan not in self.tried:
-                self._try(plan)
-        while len(self.tried) <= len(HOPES):
-            plan = proposals.much_faster_rung(proposals.simplest_of_the_fastest(self.fitting))
-            if plan is None or plan in self.tried:
+            if self._try(plan) and self.fitting:
                 break
-            self._try(plan)
+        while len(self.tried) <= len(MEMORY_SLACK):
+            if not self._try(proposals.slightly_larger_limit_if_much_faster(fastest(self.fitting))):
+                break
+        return fastest(self.fitting)
 
-    def _worth_trying(self) -> list[Plan]:
-        """Refinements of the leader take turns with the other plans that seem to fit."""
-        proposals, leader = self.proposals, min(self.times, key=self.times.__getitem__)
-        refined = proposals.refinements(leader, isinstance(self.verifier, ByTiming))
-        slowest_s = WORTH_TIMING * proposals.estimate(leader).seconds
-        others = [
-            replace(plan, is_fused=leader.is_fused)
-            for plan in proposals.within(HOPES[0] * self.verifier.room, self.refused)
-            if proposals.estimate(plan).seconds <= slowest_s
-        ]
-        refined, others = ([p for p in some if p not in self.tried] for some in (refined, others))
-        is_fusing_next = bool(refined) and refined[0].is_fused != leader.is_fused
-        in_order = (
-            [*refined, *others] if is_fusing_next or len(self.tried) % 2 else [*others, *refined]
-        )
-        return list(dict.fromkeys(in_order))
+    def _has_time_to_compile(self) -> bool:
+        slowest_s = max(candidate.compile_s or 0 for candidate in self.tried.values())
+        is_early = self.elapsed < SHARE_FOR_COMPILING * self.budget
+        return is_early and self.elapsed + slowest_s < self.budget
 
-    def _refine(self) -> None:
-        while True:
-            self.untried = self._worth_trying()
-            slowest_compile_s = max(candidate.compile_s or 0 for candidate in self.tried.values())
-            is_spent = self.elapsed > EXPLORING * self.budget
-            if not self.untried or is_spent or self.elapsed + slowest_compile_s > self.budget:
-                return
-            self._try(self.untried[0])
+    def _refined(self, leader: Plan) -> Plan:
+        """Race the leader against its refinements, until a leader has stayed one.
 
-    def _by_prediction(self) -> Plan | None:
-        """By a card's model where that gives every time, and else by shapes."""
-        times = self.times
-        if not times or len(times) < len(self.fitting):
-            return self.proposals.simplest_of_the_fastest(self.fitting)
+        Of many equal plans one always looks fastest, so a new leader has to win again afresh.
+        """
+        former = []
+        while leader not in former:
+            former.append(leader)
+            can_time = self.target.bench is not None
+            rivals = (
+                self.proposals.rivals(leader, self.target.room, can_time) if self.budget else []
+            )
+            for plan in rivals:
+                if self._has_time_to_compile():
+                    self._try(plan)
+            self.untried = [plan for plan in rivals if plan not in self.tried]
+            leader = self._raced(leader) if can_time else self._predicted(leader)
+        return leader
+
+    def _raced(self, leader: Plan) -> Plan:
+        bench, entrants = self.target.bench, self.fitting
+        assert bench
+        least_s = RACE.min_rounds * sum(self.tried[plan].seconds or 0 for plan in entrants)
+        spare_s = self.budget - self.elapsed - least_s
+        if spare_s < 0 and least_s > SHORT_RACE_S:
+            return leader
+        self.report(f"racing {len(entrants)} candidates")
+        bench.effort = replace(RACE, narrowing_s=min(spare_s / 2, MOST_NARROWING_S))
+        taken = bench.race([plan.name for plan in entrants])
+        samples = {plan: taken[plan.name] for plan in entrants}
+        reference = samples[entrants[0]]
+        for plan, own in samples.items():
+            # A time is worked out from its speed-up, so that the two rank the plans alike.
+            speedup = paired_ratio((reference, own))
+            seconds = median(reference) / speedup.value
+            self.tried[plan] = replace(
+                self.tried[plan], seconds=seconds, rounds=len(own), speedup=speedup
+            )
+        leader, self.in_doubt = winner(samples)
+        return leader
+
+    def _predicted(self, leader: Plan) -> Plan:
+        times = {plan: self.tried[plan].seconds or math.inf for plan in self.fitting}
+        if math.inf in times.values():
+            return leader
         for plan, seconds in times.items():
-            speedup = next(iter(times.values())) / seconds
+            speedup = times[self.fitting[0]] / seconds
             self.tried[plan] = replace(self.tried[plan], speedup=Ratio(speedup, speedup, speedup))
         # Reported ratios of two variants are as often as not this far from the predicted ones.
-        tie = max(TIE, constants.errors().ratio)
-        ties = [plan for plan in times if times[plan] <= tie * min(times.values())]
-        return min(ties, key=lambda plan: plan.complexity)
-
-    def _has_time(self, share: float, running: Sequence[Plan], done: int) -> bool:
-        round_s = sum(self.times[plan] for plan in running)
-        # A long last compile must not cost the race its first rounds, if they are cheap.
-        is_cheap = done < 2 * MIN_ROUNDS and 2 * MIN_ROUNDS * round_s < self.budget / 4
-        return is_cheap or self.elapsed + round_s <= share * self.budget
-
-    def race(self, sample: finals.Sample) -> tuple[Plan, Plan | None]:
-        """The plan to advise, and any other that looks faster but could not be told from it."""
-        rough_s = self.times
-        reference, fastest = next(iter(rough_s)), min(rough_s.values())
-        close = [plan for plan, seconds in rough_s.items() if seconds < 2 * fastest]
-        entrants = list(dict.fromkeys([reference, *close]))
-        self.report(f"racing {len(entrants)} candidates")
-        heats, final = Series(sample), Series(sample)
-        running = finals.heats(heats, entrants, partial(self._has_time, HEATS))
-
-        # To be advised, one of ours has to beat the best of stock JAX, and that the simplest.
-        finalists = {reference, min(rough_s, key=lambda plan: plan.complexity)}
-        for group in ([plan for plan in entrants if plan.stock], running):
-            if group and heats.samples:
-                finalists.add(heats.simplest_of_the_fastest(group))
-            elif group:
-                finalists.add(min(group, key=rough_s.__getitem__))
-        in_order = [plan for plan in rough_s if plan in finalists]
-        outcome = finals.final(final, in_order, partial(self._has_time, 1))
-
-        for series in (heats, final):
-            for plan, samples in series.samples.items():
-                self.tried[plan] = replace(
-                    self.tried[plan],
-                    seconds=series.seconds(plan),
-                    rounds=len(samples),
-                    speedup=series.speedup(plan, reference),
-                )
-        return outcome
-
-    def _share_outside_loops(self) -> float:
-        """Of the memory of the smallest plan that was compiled."""
-        compiled = self.proposals.compiled_bytes
-        smallest = self.proposals.estimate(min(compiled, key=compiled.__getitem__))
-        plain = self.proposals.estimate(self.verifier.problem.plain)  # It writes out no loop.
-        return plain.bytes_outside_loops / smallest.bytes
+        slowest_tie = max(TIE, constants.errors().ratio) * min(times.values())
+        return min((p for p in times if times[p] <= slowest_tie), key=attrgetter("complexity"))

@@ -13,12 +13,7 @@ from loopcost.loops.scan import scan
 from loopcost.loops.while_loop import while_loop
 
 Function = Literal[
-    "lax.scan",
-    "Python loop",
-    "loopcost.scan",
-    "lax.while_loop",
-    "loopcost.while_loop",
-    "as written",
+    "lax.scan", "Python loop", "loopcost.scan", "lax.while_loop", "loopcost.while_loop"
 ]
 
 
@@ -110,18 +105,14 @@ class Setting:
         merging = "" if self.prevent_cse else ", prevent_cse=False"
         return f"jax.checkpoint(f{policy}{merging})" if self.checkpoint else "f"
 
-    def code(self, arguments: str, is_batched: bool) -> str:
+    def code(self, arguments: list[str]) -> str:
         """The call, as source text. `arguments` follow the body."""
         own = ("unroll", "memory", "hoist")
-        words = {name: f"{name}={value}" for name, value in self.options.items() if name in own}
-        if self.memory and is_batched:  # Pasted inside the `vmap`, it would be for each element.
-            words["memory"] += " // batch_size"
+        options = [f"{name}={value}" for name, value in self.options.items() if name in own]
         function = f"jax.{self.function}" if self.stock else self.function
-        return f"{function}({', '.join([self.body, arguments, *words.values()])})"
+        return f"{function}({', '.join([self.body, *arguments, *options])})"
 
 
 PLAIN, STOCK, PYTHON = Setting("lax.scan"), Setting("lax.scan", "step"), Setting("Python loop")
 DEFAULT, HOISTED = Setting(), Setting(hoist=True)
 LAX_WHILE, WHILE = Setting("lax.while_loop"), Setting("loopcost.while_loop")
-AS_WRITTEN = Setting("as written")
-"""For every loop of a loss at once, which is then not rewritten at all."""

@@ -1,6 +1,5 @@
 """The loops in a user's loss, and that loss with a setting at each of them."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
@@ -10,23 +9,17 @@ from typing import ClassVar
 import jax
 from jax.extend import core
 
-from loopcost.codegen.hlo import where
-from loopcost.loops import wrapping
-from loopcost.loops._jax import jaxprs, kinds, traced
-from loopcost.loops._jax.rewriting import Loop
-from loopcost.loops._jax.traced import TracedScan, TracedWhile
+from loopcost._jax import jaxprs, kinds, sources, traced, wrapping
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.rewriting import Loop
+from loopcost._jax.traced import TracedScan, TracedWhile
 from loopcost.loops.front import being_tuned
-from loopcost.loops.leaves import Leaves
+from loopcost.loops.memory import liveness
 from loopcost.loops.while_loop import stepping_of
 from loopcost.loops.with_scan import Replacing
-from loopcost.tuning.setting import AS_WRITTEN, LAX_WHILE, PLAIN, WHILE, Setting
+from loopcost.tuning.setting import LAX_WHILE, PLAIN, WHILE, Setting
 
 Loss = Callable[..., object]
-
-_JAX_OR_OURS = re.compile(
-    r"-packages.jax\b|loopcost[/\\](loops|tuning|measure)[/\\]|[/\\](contextlib|functools)\.py"
-)
-_INSTALLED = re.compile(r"(site|dist)-packages")
 
 
 @dataclass(frozen=True)
@@ -37,13 +30,13 @@ class Site:
     length: int | None
     """For a while loop, its bound if it has one."""
     plain: Setting
-    """The loop as JAX alone would run it, or for our while loop as that does by default."""
-    arguments: str = field(compare=False)
-    """How to write its arguments after the body, in the line to paste."""
+    """The loop as JAX alone would run it, or our while loop as that runs by default."""
+    has_xs: bool = field(default=False, compare=False)
+    is_reverse: bool = field(default=False, compare=False)
     can_be_replayed: bool = field(default=True, compare=False)
     has_products: bool = field(default=False, compare=False)
-    has_ys: bool = field(default=False, compare=False)
-    is_a_fori_loop: bool = field(default=False, compare=False)
+    ys_bytes: int = field(default=0, compare=False)
+    """The size of the stacked outputs that the loss uses."""
     depth: int = field(default=0, compare=False)
     is_batched: bool = field(default=False, compare=False)
     """Whether a `vmap` inside the loss lies around it."""
@@ -55,22 +48,25 @@ class Site:
         return self.plain.function == "lax.scan"
 
     def code(self, setting: Setting) -> str:
-        """What to paste here."""
-        if setting == AS_WRITTEN:
-            return "...  # Keep it as it is."
-        if self.why_no_code:
-            return f"...  # Keep it, and use best.loss, since {self.why_no_code}."
-        code = setting.code(self.arguments, self.is_batched)
+        """What to paste here, in place of a call whose arguments are named as in JAX's manual."""
+        why_not = self.why_no_code
+        if setting.memory and self.is_batched:
+            why_not = why_not or "inside a vmap a limit is for each element"
+        if why_not:
+            return f"...  # Keep it, and use best.loss, since {why_not}."
+        if not self.is_a_scan:
+            return setting.code(["init", *[f"max_steps={self.length}"] * bool(self.length)])
         if setting.function == "Python loop":
-            steps = f"range({self.length})"
-            steps = f"reversed({steps})" if "reverse" in self.arguments else steps
-            x = "None" if "None" in self.arguments else "jax.tree.map(lambda a: a[i], xs)"
-            y = "ys[i]" if self.has_ys else "_"
-            code = f"for i in {steps}: carry, {y} = {setting.body}(carry, {x})"
-            code += "  # Then stack ys." if self.has_ys else ""
-        if self.is_a_fori_loop and self.is_a_scan:
-            code += "  # With xs = jnp.arange(lower, upper), and f(c, i) = body(i, c), None."
-        return code
+            return self._as_a_python_loop(setting.body)
+        xs = ["xs"] if self.has_xs else ["None", f"length={self.length}"]
+        return setting.code(["init", *xs, *["reverse=True"] * self.is_reverse])
+
+    def _as_a_python_loop(self, body: str) -> str:
+        steps = f"reversed(range({self.length}))" if self.is_reverse else f"range({self.length})"
+        x = "jax.tree.map(lambda a: a[i], xs)" if self.has_xs else "None"
+        lines = [f"carry, ys = init, [None] * {self.length}", f"for i in {steps}:"]
+        lines.append(f"    carry, ys[i] = {body}(carry, {x})")
+        return "\n".join([*lines, "ys = jax.tree.map(lambda *y: jax.numpy.stack(y), *ys)"])
 
     def __str__(self) -> str:
         if self.length is None:
@@ -78,58 +74,52 @@ class Site:
         return f"{self.line}, {'' if self.is_a_scan else 'at most '}{self.length:,} steps"
 
 
-def _line(eqn: core.JaxprEqn) -> str:
-    """The user's own line that leads to it, or a library's if the whole loss is installed."""
-    callers = [frame for frame in wrapping.callers(eqn) if not _JAX_OR_OURS.search(frame.file_name)]
-    callers.sort(key=lambda frame: bool(_INSTALLED.search(frame.file_name)))
-    if not callers:
-        return "an unknown line"
-    return where(callers[0].function_name, callers[0].file_name, callers[0].line_num)
-
-
 def merged(visits: Sequence[Site]) -> Site:
     """One site for all the times that a trace reaches its line."""
     reasons = [visit.why_no_code for visit in visits if visit.why_no_code]
-    if len({visit.arguments for visit in visits}) > 1:
+    if len({(visit.has_xs, visit.is_reverse) for visit in visits}) > 1:
         reasons.append("it is called in more than one way")
     depth = max(visit.depth for visit in visits)
     return replace(visits[0], depth=depth, why_no_code=next(iter(reasons), ""))
 
 
+def _line_and_obstacle(eqn: core.JaxprEqn) -> tuple[str, str]:
+    """The user's line that leads to a loop, and why that line is not the loop itself, if it is not."""
+    frames = sources.callers(eqn)
+    within_jax = list(takewhile(lambda frame: sources.is_jaxs_or_ours(frame.file), frames))
+    others = [frame for frame in frames if not sources.is_jaxs_or_ours(frame.file)]
+    # If the whole loss is installed, a library's line is the best that there is.
+    first = min(others, key=lambda frame: sources.is_a_librarys(frame.file), default=None)
+    line = f"{first.place} in {first.name}" if first else "an unknown line"
+    if first is None or sources.is_a_librarys(others[0].file):
+        return line, "a library calls the loop"
+    called = [f.function for f in within_jax if "filtered_traceback" not in f.function][-1]
+    is_the_loop = called in ("scan", "while_loop")
+    return line, "" if is_the_loop else f"that line calls JAX's {called.partition('.')[0]}"
+
+
 def _site(eqn: core.JaxprEqn) -> Site | None:
     if not (kinds.is_loop(eqn) or stepping_of(eqn)):
         return None
-    frames = wrapping.callers(eqn)
-    within_jax = list(takewhile(lambda frame: _JAX_OR_OURS.search(frame.file_name), frames))
-    is_a_librarys = any(_INSTALLED.search(f.file_name) for f in frames[len(within_jax) :][:1])
-    why_no_code = "a library calls the loop" if is_a_librarys else ""
+    line, why_no_code = _line_and_obstacle(eqn)
     if stepping := stepping_of(eqn):
-        bound = stepping.max_steps
-        arguments = "init" if bound is None else f"init, max_steps={bound}"
-        return Site(_line(eqn), bound, WHILE, arguments, why_no_code=why_no_code)
-    if kinds.is_while(eqn) and TracedWhile.of(eqn).is_counted:
-        can_be_replayed = not kinds.unrepeatable(TracedWhile.of(eqn).body, TracedWhile.of(eqn).cond)
-        site = Site(_line(eqn), None, LAX_WHILE, "init", why_no_code=why_no_code)
-        return site if can_be_replayed else None
-    if not kinds.is_scan(eqn):
-        return None
+        return Site(line, stepping.max_steps, WHILE, why_no_code=why_no_code)
+    if kinds.is_while(eqn):
+        counted = TracedWhile.of(eqn)
+        is_offered = counted.is_counted and not kinds.unrepeatable(counted.body, counted.cond)
+        return Site(line, None, LAX_WHILE, why_no_code=why_no_code) if is_offered else None
     loop = TracedScan.of(eqn)
-    is_a_fori_loop = any(frame.function_name == "fori_loop" for frame in within_jax)
     if kinds.holds(kinds.is_any_checkpoint, loop.body):
-        why_no_code = "its body has a checkpoint of your own"
-    if any(frame.function_name == "map" for frame in within_jax):
-        why_no_code = "it is a lax.map"
-    has_xs = is_a_fori_loop or loop.split(eqn.invars).xs
-    arguments = "init, xs" if has_xs else f"init, None, length={loop.length}"
+        why_no_code = why_no_code or "its body has a checkpoint of your own"
     return Site(
-        _line(eqn),
+        line,
         loop.length,
         replace(PLAIN, unroll=traced.unroll_of(eqn)),
-        arguments + (", reverse=True" if loop.reverse else ""),
+        has_xs=bool(loop.split(eqn.invars).xs),
+        is_reverse=loop.reverse,
         can_be_replayed=not kinds.unrepeatable(loop.body),
         has_products=kinds.holds(kinds.is_product, loop.body),
-        has_ys=len(eqn.outvars) > loop.carries,
-        is_a_fori_loop=is_a_fori_loop,
+        ys_bytes=liveness.size_of(eqn.outvars[loop.carries :]),
         why_no_code=why_no_code,
     )
 
@@ -144,18 +134,15 @@ class _Tuning(Replacing):
         "are the model, or under lax.custom_root if they only find a solution"
     )
 
-    def _setting(self, eqn: core.JaxprEqn) -> Setting | None:
-        site = _site(eqn)
-        return self.settings.get(site, site.plain) if site else None
-
     def wants(self, eqn: core.JaxprEqn) -> bool:
         return super().wants(eqn) or stepping_of(eqn) is not None
 
     def loop_for(self, eqn: core.JaxprEqn) -> Loop | None:
-        return self._setting(eqn)
+        site = _site(eqn)
+        return self.settings.get(site, site.plain) if site else None
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        setting = self._setting(eqn)
+        setting = self.loop_for(eqn)
         if setting == LAX_WHILE:
             return self.rebuild_while(eqn, args)
         if setting and (stepping := stepping_of(eqn)):
@@ -165,7 +152,7 @@ class _Tuning(Replacing):
 
     def sites(self, jaxpr: core.Jaxpr, depth: int = 0, batched: bool = False) -> Iterator[Site]:
         for eqn in jaxpr.eqns:
-            is_batched = batched or "vmap" in str(eqn.source_info.name_stack)
+            is_batched = batched or "vmap" in sources.scopes(eqn)
             if site := _site(eqn):
                 yield replace(site, depth=depth, is_batched=is_batched)
             inside = jaxprs.inner_jaxprs(eqn) if self.rebuilder(eqn) else []
@@ -175,19 +162,38 @@ class _Tuning(Replacing):
                 yield from self.sites(inner, depth + bool(site), is_batched)
 
 
-def with_settings(
-    loss: Loss, settings: Mapping[Site, Setting], on_trace: Callable[[list[Site]], None]
-) -> Loss:
-    """`on_trace` is given the sites that each trace finds. One with no setting is left plain."""
-    tuning = _Tuning(PLAIN, "counted", settings)
-
+def _rewritten(loss: Loss, settings_for: Callable[[list[Site]], Mapping[Site, Setting]]) -> Loss:
     @wraps(loss)
     def plainly(*args: object, **kwargs: object) -> object:
         with being_tuned(True):
             return loss(*args, **kwargs)
 
     def rule_for(jaxpr: core.Jaxpr) -> _Tuning:
-        on_trace(list(tuning.sites(jaxpr)))
-        return tuning
+        found = list(_Tuning(PLAIN, "counted").sites(jaxpr))
+        return _Tuning(PLAIN, "counted", settings_for(found))
 
     return wrapping.rewritten(plainly, "tune", rule_for, lambda *_: None)
+
+
+def noting_sites(loss: Loss, note: Callable[[list[Site]], None]) -> Loss:
+    """The loss with plain loops, which tells `note` of the sites that each trace finds."""
+    return _rewritten(loss, lambda sites: note(sites) or {})  # type: ignore[func-returns-value]
+
+
+def with_settings(loss: Loss, tuned: Mapping[Site, Setting]) -> Loss:
+    """It takes shorter loops too, which hold less. Each is written as its line's longest was."""
+
+    def setting_for(site: Site) -> Setting:
+        alike = [s for s in tuned if (s.line, s.is_a_scan) == (site.line, site.is_a_scan)]
+        longest = max(alike, key=lambda other: other.length or 0, default=None)
+        if longest is None or (site.length or 0) > (longest.length or 0):
+            raise ValueError(
+                "this loss was tuned for other loops, or shorter ones, so its memory is not known; "
+                f"tune it again. It had: {'; '.join(map(str, tuned))}. It now has: {site}"
+            )
+        return tuned[longest]
+
+    def settings_for(sites: list[Site]) -> Mapping[Site, Setting]:
+        return tuned if set(sites) <= set(tuned) else {site: setting_for(site) for site in sites}
+
+    return _rewritten(loss, settings_for)

@@ -24,9 +24,9 @@ class Problem(NamedTuple):
     args: tuple[object, ...]
 
 
-def state_space(n: int, size: int) -> tuple[Pair, jax.Array]:
-    """A stable transition, a sensor that sees half as many values, and `n` of its readings."""
-    seen = max(size // 2, 1)
+def state_space(n: int, size: int, sensors: int | None = None) -> tuple[Pair, jax.Array]:
+    """A stable transition, sensors, and `n` readings. By default there is a sensor for two states."""
+    seen = sensors or max(size // 2, 1)
     transition = 0.7 * jnp.eye(size) + random_array(0, size, size, scale=0.1 / size**0.5)
     return (transition, random_array(1, seen, size, scale=size**-0.5)), random_array(2, n, seen)
 
@@ -189,7 +189,24 @@ def rigid_chain(n: int, size: int) -> Problem:
     return Problem(loss, (jnp.linspace(1, 2, size), random_array(0, n, size)))
 
 
+def orbits(n: int, size: int) -> Problem:
+    """`size` bodies that attract one another, by leapfrog steps. It has no linear algebra."""
+    dt, softening = 0.001, 0.1
+
+    def loss(masses: jax.Array, start: jax.Array) -> jax.Array:
+        def step(state: Pair, _: None) -> tuple[Pair, None]:
+            places, speeds = state
+            apart = places - places[:, None]
+            squares = (apart**2).sum(-1, keepdims=True) + softening
+            speeds += dt * (masses[:, None] * apart / (squares * jnp.sqrt(squares))).sum(1)
+            return (places + dt * speeds, speeds), None
+
+        return (lax.scan(step, (start, jnp.zeros_like(start)), length=n)[0][0] ** 2).mean()
+
+    return Problem(loss, (jnp.linspace(0.5, 1, size), random_array(0, size, 3)))
+
+
 SIX = (extended_kalman, square_root_filter, riccati, implicit_euler, density_matrix, rigid_chain)
 PROBLEMS: dict[str, Callable[[int, int], Problem]] = {
-    build.__name__: build for build in (kalman, many_kalmans, *SIX)
+    build.__name__: build for build in (kalman, many_kalmans, *SIX, orbits)
 }

@@ -16,6 +16,18 @@ def _dominant(h: jax.Array) -> jax.Array:
     return h + (len(h) + 1) * jnp.eye(len(h))
 
 
+def _histogram(h: jax.Array) -> jax.Array:
+    """As many bins as `h` has elements, each of which is added to one."""
+    bins = (jnp.arange(h.size) * 7 + (h[0, 0] > 2)) % h.size
+    return h.ravel().at[bins].add(h.ravel()).reshape(h.shape)
+
+
+def _tridiagonal_solve(h: jax.Array) -> jax.Array:
+    """One system, with as many unknowns as `h` has elements."""
+    x = h.ravel()
+    return lax.linalg.tridiagonal_solve(x, x + 4, x, x[:, None]).reshape(h.shape)
+
+
 OPERATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda h: h,
     "product": lambda h: h @ h / len(h),
@@ -23,7 +35,10 @@ OPERATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "triangular solve": lambda h: solve_triangular(_dominant(h), h),
     "solve": lambda h: jnp.linalg.solve(_dominant(h), h),
     "QR": lambda h: jnp.linalg.qr(_dominant(h))[0],
+    "tridiagonal solve": _tridiagonal_solve,
     "sort": jnp.sort,
+    "histogram": _histogram,
+    "setting rows": lambda h: h.at[jnp.arange(len(h))[::-1] + (h[0, 0] > 2)].set(h),
 }
 
 

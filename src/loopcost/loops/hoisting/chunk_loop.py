@@ -18,11 +18,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops._jax import autodiff, jaxprs, kinds
-from loopcost.loops._jax.products import from_transposed
+from loopcost._jax import autodiff, jaxprs, kinds
+from loopcost._jax.leaves import Leaves, Mask, add, fill, keep_only, present, spread
+from loopcost._jax.products import from_transposed
 from loopcost.loops.body import Body
 from loopcost.loops.hoisting.split import Split
-from loopcost.loops.leaves import Leaves, Mask, add, fill, keep_only, present, spread
 
 Step = Callable[..., Leaves]
 """From (weights, carry, x) to the next carry and then `y`. `rule=` evaluates each equation."""

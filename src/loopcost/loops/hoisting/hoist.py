@@ -1,10 +1,10 @@
 """A chunk of steps, with all that need not be sequential done for the whole chunk at once."""
 
-from loopcost.loops._jax import jaxprs
+from loopcost._jax import jaxprs
+from loopcost._jax.leaves import Leaves, Mask
 from loopcost.loops.body import Body, State
 from loopcost.loops.hoisting.chunk_loop import ChunkLoop
 from loopcost.loops.hoisting.split import Split
-from loopcost.loops.leaves import Leaves, Mask
 
 
 def _split(body: Body, init: Leaves) -> Split:

@@ -11,11 +11,11 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops._jax import jaxprs
-from loopcost.loops._jax.jaxprs import Rule, variables
-from loopcost.loops._jax.movable import is_movable
-from loopcost.loops._jax.traced import inlining_jits
-from loopcost.loops.leaves import Leaves
+from loopcost._jax import jaxprs
+from loopcost._jax.jaxprs import Rule, variables
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.movable import is_movable
+from loopcost._jax.traced import inlining_jits
 
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Leaves]]
 

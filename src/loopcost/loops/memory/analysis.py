@@ -11,11 +11,11 @@ from itertools import compress
 import jax
 from jax.extend import core
 
-from loopcost.loops._jax import autodiff, avals, jaxprs, kinds
-from loopcost.loops._jax.autodiff import NO_DERIVATIVE
-from loopcost.loops._jax.traced import TracedScan
+from loopcost._jax import autodiff, avals, jaxprs, kinds
+from loopcost._jax.autodiff import NO_DERIVATIVE
+from loopcost._jax.leaves import Leaves, Mask, fill, keep_only
+from loopcost._jax.traced import TracedScan
 from loopcost.loops.body import Body
-from loopcost.loops.leaves import Leaves, Mask, fill, keep_only
 from loopcost.loops.memory import liveness
 from loopcost.loops.memory.liveness import size_of
 

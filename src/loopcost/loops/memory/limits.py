@@ -11,9 +11,9 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 from jax.extend import core
 
-from loopcost.loops._jax import jaxprs, loop_call
-from loopcost.loops._jax.rewriting import Rewrite
-from loopcost.loops.leaves import Leaves
+from loopcost._jax import jaxprs, loop_call
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.rewriting import Rewrite
 
 Plan = TypeVar("Plan", covariant=True)
 

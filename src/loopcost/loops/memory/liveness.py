@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable
 
 from jax.extend import core
 
-from loopcost.loops._jax import avals, jaxprs, kinds
-from loopcost.loops._jax.traced import TracedScan
+from loopcost._jax import avals, jaxprs, kinds
+from loopcost._jax.traced import TracedScan
 
 ALIGNMENT = 64
 """Of each of XLA's buffers."""

@@ -1,6 +1,6 @@
 """The bytes that a loop's gradient holds under any schedule. A schedule adds what it keeps."""
 
-from loopcost.loops._jax import avals
+from loopcost._jax import avals
 from loopcost.loops.memory.analysis import StepAnalysis
 
 COUNTER_BYTES = 3072

@@ -14,10 +14,10 @@ from typing import Protocol
 import jax
 from jax.extend import core
 
-from loopcost.loops._jax import autodiff, avals, jaxprs, kinds
-from loopcost.loops._jax.linear import Map, Operands, linear_map
-from loopcost.loops._jax.primitives import batch_first
-from loopcost.loops.leaves import Leaves, Mask, fill, keep_only, present, spread
+from loopcost._jax import autodiff, avals, jaxprs, kinds
+from loopcost._jax.leaves import Leaves, Mask, fill, keep_only, present, spread
+from loopcost._jax.linear import Map, Operands, linear_map
+from loopcost._jax.primitives import batch_first
 
 
 class Reversible(Protocol):
@@ -61,8 +61,7 @@ def through_its_rules(body: core.ClosedJaxpr, varying: Mask) -> core.ClosedJaxpr
     def values(*args: jax.Array) -> Leaves:
         return autodiff.values_under_vjp(partial(jaxprs.evaluate, body), list(args), varying)
 
-    jaxpr, consts = jaxprs.opened(jaxprs.retraced(values, body))
-    return core.ClosedJaxpr(jaxprs.pruned(jaxpr), consts)
+    return jaxprs.pruned_whole(jaxprs.retraced(values, body))
 
 
 def jvp(

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops._jax import autodiff, avals, jaxprs
+from loopcost._jax import autodiff, avals, jaxprs, meshless
+from loopcost._jax.leaves import Leaves, Mask, fill, keep_only, present
 from loopcost.loops.body import barrier, row
 from loopcost.loops.fori_loop import fori_loop
-from loopcost.loops.leaves import Leaves, Mask, fill, keep_only, present
 from loopcost.loops.reverse import revolve
 
 Gradients = TypeVar("Gradients")
@@ -84,9 +84,8 @@ def pullback(step: Callable[..., object], *primals: Leaves) -> Callable[..., tup
     Inside one trip, XLA would otherwise compute a saved value again in each kernel that reads it.
     """
     _, vjp = jax.vjp(step, *primals)
-    return jax.tree.map(
-        lambda leaf: barrier([leaf])[0] if isinstance(leaf, jax.Array) else leaf, vjp
-    )
+    vjp = jax.tree.map(lambda x: barrier([x])[0] if isinstance(x, jax.Array) else x, vjp)
+    return meshless.batchable(vjp, primals)
 
 
 def or_zeros(given: Leaves, wanted: Leaves) -> Leaves:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from loopcost.loops._jax import jaxprs, kinds, versions
-from loopcost.loops._jax.primitives import any_in_batch, if_batched
-from loopcost.loops._jax.traced import TracedWhile, WhileOperands
+from loopcost._jax import jaxprs, kinds, versions
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.primitives import any_in_batch, if_batched
+from loopcost._jax.traced import TracedWhile, WhileOperands
 from loopcost.loops.body import barrier
-from loopcost.loops.leaves import Leaves
 from loopcost.loops.reverse.online import Layout
 from loopcost.loops.reverse.reversal import Slots
 

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops import diverging
-from loopcost.loops._jax import autodiff, jaxprs, kinds
-from loopcost.loops._jax.primitives import if_batched
+from loopcost._jax import autodiff, avals, jaxprs, kinds
+from loopcost._jax.leaves import Leaves, Mask, add, fill, keep_only, present
+from loopcost._jax.primitives import if_batched
 from loopcost.loops.body import barrier, has_a_large_weight
-from loopcost.loops.leaves import Leaves, Mask, add, fill, keep_only, present
 from loopcost.loops.memory import liveness, model
 from loopcost.loops.memory.analysis import StepAnalysis
 from loopcost.loops.reverse import derivatives, online, reversal
@@ -145,9 +144,10 @@ class WhilePasses:
         )
 
         has_collectives = kinds.has_collectives(stepping.loop.body)
-        if stepping.loop.diverging_axes:
-            of_body = [*present(varying_consts), *live]
-            diverging.require_no_waiting(stepping.loop, [*consts, *init], of_body)
+        if axes := stepping.loop.diverging_axes:
+            # No step gives a cotangent to a value that the devices share, or they would wait.
+            is_own = [axes <= avals.varying_axes(jax.typeof(const)) for const in consts]
+            varying_consts = keep_only(is_own, varying_consts)
 
         def is_taken(index: jax.Array) -> jax.Array:
             return if_batched(index < trail.own_steps)

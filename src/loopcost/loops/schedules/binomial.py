@@ -17,11 +17,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from loopcost.loops._jax import autodiff
-from loopcost.loops._jax.primitives import batch_first
-from loopcost.loops._jax.traced import ScanOperands
+from loopcost._jax import autodiff
+from loopcost._jax.leaves import Leaves, Mask, fill, keep_only, present, spread
+from loopcost._jax.primitives import batch_first
+from loopcost._jax.traced import ScanOperands
 from loopcost.loops.body import State, row
-from loopcost.loops.leaves import Leaves, Mask, fill, keep_only, present, spread
 from loopcost.loops.reverse import derivatives, reversal, revolve
 from loopcost.loops.reverse.reversal import Reversal, Slots
 from loopcost.loops.schedules.base import Schedule

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loopcost.loops._jax import versions
+from loopcost._jax import versions
 from loopcost.loops.body import has_a_large_weight
 from loopcost.loops.schedules.base import Schedule
 from loopcost.loops.schedules.sizes import Sizes

@@ -7,19 +7,19 @@ from itertools import compress
 import jax
 from jax.extend import core
 
-from loopcost.loops._jax import autodiff, avals, kinds, next_checkpoint, traced, versions
-from loopcost.loops._jax.autodiff import NO_DERIVATIVE
-from loopcost.loops._jax.primitives import (
+from loopcost._jax import autodiff, avals, kinds, next_checkpoint, traced, versions
+from loopcost._jax.autodiff import NO_DERIVATIVE
+from loopcost._jax.leaves import Leaves, Mask, fill, keep_only, present
+from loopcost._jax.primitives import (
     batch_first,
     refusing_a_derivative,
     warning_of_a_derivative,
 )
-from loopcost.loops._jax.traced import TracedScan
-from loopcost.loops._jax.vmap import Axes, Vmap
+from loopcost._jax.traced import TracedScan
+from loopcost._jax.vmap import Axes, Vmap
 from loopcost.loops.body import Body, State
 from loopcost.loops.front import ConfiguredLoop
 from loopcost.loops.hoisting import hoist
-from loopcost.loops.leaves import Leaves, Mask, fill, keep_only, present
 from loopcost.loops.memory import limits
 from loopcost.loops.memory.analysis import StepAnalysis
 from loopcost.loops.memory.limits import LimitTooLowError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from loopcost.loops._jax import kinds, versions
+from loopcost._jax import kinds, versions
 from loopcost.loops.body import Body
 from loopcost.loops.memory import model
 from loopcost.loops.memory.analysis import StepAnalysis

@@ -5,9 +5,9 @@ The default falls back on these very programs, which is how it is never worse th
 
 from dataclasses import dataclass
 
-from loopcost.loops._jax import autodiff
+from loopcost._jax import autodiff
+from loopcost._jax.leaves import Leaves, fill
 from loopcost.loops.body import State
-from loopcost.loops.leaves import Leaves, fill
 from loopcost.loops.schedules.base import Schedule
 from loopcost.loops.schedules.sizes import Sizes
 from loopcost.loops.schedules.stretches import Stretch, Stretches

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from loopcost.loops._jax import autodiff, versions
+from loopcost._jax import autodiff, versions
+from loopcost._jax.leaves import Leaves
 from loopcost.loops.body import Body, State
 from loopcost.loops.hoisting import hoist
-from loopcost.loops.leaves import Leaves
 from loopcost.loops.memory.analysis import StepAnalysis
 from loopcost.loops.options import Policy
 from loopcost.loops.schedules.sizes import Sizes

@@ -7,7 +7,7 @@ from functools import partial
 import jax
 from jax import lax
 
-from loopcost.loops.fuse import fuse
+from loopcost.fusing.fuse import fuse
 from loopcost.loops.with_scan import with_scan
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
@@ -18,10 +18,13 @@ from loopcost.workloads.filters import Problem
 
 Function = Callable[..., object]
 FUSED, FUSED_AFTER = Variant("fuse"), Variant("fuse around the gradient")
+MANY_SENSORS = "kalman, a sensor a state"
 PASSES = ("value", "gradient")
 
 
 def problem(loop: str, n: int, size: int) -> Problem:
+    if loop == MANY_SENSORS:
+        return Problem(filters.kalman_loss, filters.state_space(n, size, sensors=size))
     if loop == "dynamax":
         other_packages.require("dynamax.linear_gaussian_ssm")
         return Problem(other_packages.dynamax_loss, filters.state_space(n, size))

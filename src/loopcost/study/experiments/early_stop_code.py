@@ -12,12 +12,12 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from loopcost._jax import jaxprs, kinds
+from loopcost._jax.leaves import Leaves
+from loopcost._jax.rewriting import Rewrite
+from loopcost._jax.traced import TracedWhile
 from loopcost.codegen.explanation import Explanation
 from loopcost.codegen.for_a_card import explain_for_a_card
-from loopcost.loops._jax import jaxprs, kinds
-from loopcost.loops._jax.rewriting import Rewrite
-from loopcost.loops._jax.traced import TracedWhile
-from loopcost.loops.leaves import Leaves
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import (

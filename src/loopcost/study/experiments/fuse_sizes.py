@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 
 from loopcost.study.experiments import Timings, _fusing
-from loopcost.study.experiments._fusing import FUSED, PASSES
+from loopcost.study.experiments._fusing import FUSED, MANY_SENSORS, PASSES
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads.catalogue import PLAIN
 from loopcost.workloads.operations import OPERATIONS
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    sizes = plan.pick((), (2, 4, 8, 16, 32), (2, 4, 8, 12, 16, 32, 128))
+    sizes = plan.pick((), (2, 4, 8, 16, 32), (2, 4, 8, 12, 16, 20, 32, 128))
     cases = [("kalman", size, of) for size in sizes for of in PASSES[: plan.pick(1, 1, 2)]]
     if plan.full:  # By itself and with no gradient, an operation has the least to gain.
         cases += [(name, size, "value") for name in OPERATIONS for size in (4, 8, 12, 16)]
+        cases += [(MANY_SENSORS, size, "gradient") for size in (10, 12, 16)]
     for loop, size, of in cases:
         n = 50 if plan.gpu or size > 32 else 1000
         yield Point({"loop": loop, "n": n, "size": size, "of": of}, side_by_side=True)

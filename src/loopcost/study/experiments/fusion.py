@@ -9,7 +9,7 @@ from loopcost.study.experiments import Timings, _fusing
 from loopcost.study.experiments._fusing import FUSED, FUSED_AFTER, PASSES
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads.catalogue import PLAIN, unrolled
-from loopcost.workloads.filters import PROBLEMS, SIX
+from loopcost.workloads.filters import PROBLEMS, SIX, orbits
 from loopcost.workloads.other_packages import statsmodels_loss
 
 SIZE = 4
@@ -23,7 +23,7 @@ def steps(loop: str, plan: Plan) -> int:
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    gradient_only = [build.__name__ for build in SIX]
+    gradient_only = [build.__name__ for build in (*SIX, orbits)]
     for loop in plan.pick(["kalman"], ["kalman"], [*PROBLEMS, "dynamax"]):
         for of in PASSES[1:] if loop in gradient_only else PASSES[: plan.pick(1, 2, 2)]:
             variants = [unrolled(PLAIN, k) for k in plan.pick((1,), (1,), (1, 2, 8))]

@@ -20,7 +20,7 @@ _WORK = ("fusion", "custom-call", "dot", "copy")
 
 def points(plan: Plan) -> Iterator[Point]:
     cases = [("CPU", "Cholesky", "value"), ("CPU", "kalman", "value")]
-    cases += [("H100", loop, "gradient") for loop in PROBLEMS]
+    cases += [("H100", loop, "gradient") for loop in PROBLEMS if loop != "orbits"]
     for card, loop, of in cases if plan.full else ():
         params = {"card": card, "loop": loop, "n": 1000, "size": 4, "of": of}
         yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)

@@ -4,27 +4,27 @@ Taking turns cancels the machine's drift. But one process can be a few per cent 
 next for as long as it lives, so each pair of processes counts as one observation.
 """
 
-import math
 import os
 import random
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import cast
 
-from loopcost.measure import agreement, store
+from loopcost.measure import judge, store
 from loopcost.measure.comparison import ABSENT, Comparison, Finding, Side, Thresholds
 from loopcost.measure.machine import Machine
-from loopcost.measure.records import WHOLE_POINT, WrongAnswerError
+from loopcost.measure.program import SAMPLE_S
+from loopcost.measure.records import WHOLE_POINT, Record, WrongAnswerError
 from loopcost.measure.statistics import Ratio, across_processes, paired_ratio
 from loopcost.measure.timing import interleave
 from loopcost.study import experiment_files, user_file
 from loopcost.study.guard import worker
-from loopcost.study.guard.worker import Build, Built, Sample
+from loopcost.study.guard.worker import Build, LeewayOf, Output, Outputs, Sample
 from loopcost.study.parameters import Parameters
 from loopcost.study.plan import Plan
 from loopcost.study.running import environment
@@ -36,7 +36,7 @@ from loopcost.study.running.supervisor import BUSY_LIMIT_S
 FEWEST_PAIRS = 3
 MORE_PAIRS = 3
 """The factor by which the pairs of a fresh measurement may grow, while it is in doubt."""
-ROUNDS, FEWEST_ROUNDS, SECONDS_A_SIDE = 40, 6, 0.5
+STARTING_LIMIT_S = 120
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Environment:
 
     @classmethod
     def at(cls, path: str) -> "Environment":
-        """Its Python, or the folder of a virtual environment. A link must not be followed."""
+        """`path` is a Python, or the folder of a virtual environment. No link is followed."""
         given = Path(path).expanduser()
         inside = [given / "bin" / "python", given / "Scripts" / "python.exe"]
         # As a Path, "./python3" would lose its dot and be looked up on the PATH.
@@ -57,12 +57,6 @@ class Environment:
         return cls(str(Path(found).absolute()))
 
 
-@dataclass
-class _CrashedError(Exception):
-    worker: "_Worker"
-    built: Built
-
-
 class _Worker:
     """One side of a pair. After a crash it starts again, for the next point."""
 
@@ -71,41 +65,26 @@ class _Worker:
         own = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **where.variables}
         variables = environment.of_worker(parameters.device, own, os.environ)
         first = user_file.importing(parameters.files.values(), files)
-        self._start = partial(
-            Child[worker.Request, worker.Reply],
-            worker.__name__,
-            variables,
-            None,
-            first,
-            where.python,
-        )
+        child = Child[worker.Request, worker.Reply]
+        self._start = partial(child, worker.__name__, variables, None, first, where.python)
         self._child = self._start()
+        self.records: dict[str, Record] = {}
+        """Those of the point that it holds. A crash leaves one, for the whole point."""
 
-    def _ask(self, request: worker.Request) -> worker.Reply:
-        self._child.send(request)
-        if (reply := self._child.receive(BUSY_LIMIT_S)) is None:
-            raise CrashError(f"no answer within {BUSY_LIMIT_S} s")
+    def ask(self, request: worker.Request) -> worker.Reply:
+        limit_s = STARTING_LIMIT_S if isinstance(request, Describe) else BUSY_LIMIT_S
+        try:
+            self._child.send(request)
+            if (reply := self._child.receive(limit_s)) is None:
+                raise CrashError(f"no answer within {limit_s} s")
+        except CrashError as error:
+            self.close()
+            self._child = self._start()
+            self.records = {WHOLE_POINT: Record(WHOLE_POINT, status="crashed", detail=str(error))}
+            raise
+        if isinstance(request, Build):
+            self.records = cast(dict[str, Record], reply)
         return reply
-
-    def describe(self) -> Machine:
-        return cast(Machine, self._ask(Describe()))
-
-    def _after_a_crash(self, error: CrashError) -> Built:
-        self.close()
-        self._child = self._start()
-        return Built("crashed", str(error))
-
-    def build(self, task: Task, plan: Plan) -> dict[str, Built]:
-        try:
-            return cast(dict[str, Built], self._ask(Build(task, plan)))
-        except CrashError as error:
-            return {WHOLE_POINT: self._after_a_crash(error)}
-
-    def sample(self, label: str, calls: int) -> float:
-        try:
-            return cast(float, self._ask(Sample(label, calls)))
-        except CrashError as error:
-            raise _CrashedError(self, self._after_a_crash(error)) from None
 
     def close(self) -> None:
         self._child.stop()
@@ -115,46 +94,49 @@ class _Worker:
 class _Case:
     """What the pairs so far have found of one variant at one point."""
 
-    built: list[tuple[Built, Built]] = field(default_factory=list)
+    records: list[tuple[Record | None, ...]] = field(default_factory=list)
     seconds: list[tuple[float, float]] = field(default_factory=list)
     ratios: list[float] = field(default_factory=list)
+    wrong_answer: str = ""
 
     @property
     def ratio(self) -> Ratio | None:
         return across_processes(self.ratios) if self.ratios else None
 
     def side(self, index: int) -> Side:
-        builds = [pair[index] for pair in self.built]
-        if failed := [built for built in builds if built.status != "ok"]:
+        records = [record for pair in self.records if (record := pair[index])]
+        if not records:
+            return Side(ABSENT)
+        if failed := [record for record in records if record.status != "ok"]:
             return Side(failed[0].status, failed[0].detail)
         seconds = median(pair[index] for pair in self.seconds) if self.seconds else None
-        return Side("ok", "", seconds, builds[0].temp_bytes, median(b.build_s or 0 for b in builds))
+        build_s = median((record.trace_s or 0) + (record.compile_s or 0) for record in records)
+        return Side("ok", "", seconds, records[0].temp_bytes, build_s)
 
-    def changed(self) -> list[str]:
-        base, new = self.built[0]
-        if not base.status == new.status == "ok":
-            return []
-        found = [name for name, digest in base.digests.items() if digest != new.digests[name]]
-        return [*found, "output"] if self.wrong_answer() else found
-
-    def wrong_answer(self) -> str:
-        """How the new side's outputs differ from the old one's, beyond rounding."""
-        base, new = self.built[0]
-        if not base.status == new.status == "ok":
-            return ""
-        actual, expected = ([one.array for one in side.outputs] for side in (new, base))
-        try:
-            for index, error in enumerate(agreement.relative_errors(actual, expected)):
-                apart = error and agreement.distance(actual[index], expected[index])
-                if apart > base.leeways[index]:
-                    raise agreement.off_by(index, error)
-        except WrongAnswerError as error:
-            return str(error)
-        return ""
+    def finding(self, name: str) -> Finding:
+        base, new = ((record or Record("")).facts.get("digests", {}) for record in self.records[0])
+        changed = [what for what in base if new and base[what] != new[what]]
+        changed += ["output"] if self.wrong_answer else []
+        return Finding(name, self.side(0), self.side(1), self.ratio, changed, self.wrong_answer)
 
 
 Cases = dict[tuple[str, str], _Case]
-"""By the name of the point, and the variant's label."""
+"""The keys are a point's name and a variant's label."""
+
+
+def other_answer(base: _Worker, new: _Worker, label: str) -> str:
+    """How the new side's outputs differ from the old one's beyond rounding, if they do."""
+    actual, expected = (
+        [output.array for output in cast(list[Output], side.ask(Outputs(label)))]
+        for side in (new, base)
+    )
+    try:
+        judge.require_the_same(
+            actual, expected, lambda index: cast(judge.Leeway, base.ask(LeewayOf(label, index)))
+        )
+    except WrongAnswerError as error:
+        return str(error)
+    return ""
 
 
 @dataclass
@@ -169,75 +151,67 @@ class Guard:
     def __post_init__(self) -> None:
         if not FEWEST_PAIRS <= self.pairs <= 100:
             raise ValueError(f"--pairs must be from {FEWEST_PAIRS} to 100, not {self.pairs}")
-        self._rng = random.Random()
-        self._machines: list[Machine] = []
-        self._readers_experiments: list[Path] = []
 
     @contextmanager
-    def _pair(self) -> Iterator[list[_Worker]]:
+    def _pair(self, files: Sequence[Path]) -> Iterator[tuple[list[_Worker], list[Machine]]]:
         with ExitStack() as stack:
-            workers = [
-                stack.enter_context(
-                    closing(_Worker(side, self.parameters, self._readers_experiments))
-                )
-                for side in (self.base, self.new)
-            ]
-            self._machines = []
+            starting = (_Worker(side, self.parameters, files) for side in (self.base, self.new))
+            workers, machines = [stack.enter_context(closing(one)) for one in starting], []
             for name, one in zip(("first", "second"), workers, strict=True):
                 try:
-                    self._machines.append(one.describe())
+                    machines.append(cast(Machine, one.ask(Describe())))
                 except CrashError as error:
                     raise ValueError(
                         f"the {name} --python could not start JAX, or load your file ({error})"
                     ) from None
-            yield workers
+            yield workers, machines
 
     def _observe(self, workers: list[_Worker], task: Task, plan: Plan, cases: Cases) -> None:
-        # One after the other, since compile times are shown too.
-        builds = [one.build(task, plan) for one in workers]
-        labels = [label for built in builds for label in built if label != WHOLE_POINT]
-        for label in dict.fromkeys(labels or [label for built in builds for label in built]):
-            base, new = (b.get(label) or b.get(WHOLE_POINT) or Built(ABSENT) for b in builds)
+        for one in workers:  # One after the other, since compile times are shown too.
+            with suppress(CrashError):
+                one.ask(Build(task, plan))
+        labels = [label for one in workers for label in one.records if label != WHOLE_POINT]
+        for label in dict.fromkeys(labels or [label for one in workers for label in one.records]):
             case = cases.setdefault((str(task), label), _Case())
-            if case.built:  # The first pair's outputs are enough, and may be large.
-                base, new = replace(base, outputs=[]), replace(new, outputs=[])
-            case.built.append((base, new))
-            try:
-                if base.status == new.status == "ok":
-                    self._time(workers, label, base.calls, case)
-            except _CrashedError as crash:  # The point's other programs went with it.
-                side = workers.index(crash.worker)
-                builds[side] = {WHOLE_POINT: crash.built}
-                case.built[-1] = (base, crash.built) if side else (crash.built, new)
+            if all(label in one.records and one.records[label].status == "ok" for one in workers):
+                with suppress(CrashError):  # The worker's records then say so.
+                    self._time(workers, label, case)
+            found = (one.records.get(label) or one.records.get(WHOLE_POINT) for one in workers)
+            case.records.append(tuple(found))
 
-    def _time(self, workers: list[_Worker], label: str, calls: int, case: _Case) -> None:
-        samplers = {side: partial(one.sample, label, calls) for side, one in enumerate(workers)}
-        sample_s = calls * max(sampler() for sampler in samplers.values())
-        rounds = min(max(math.ceil(SECONDS_A_SIDE / sample_s), FEWEST_ROUNDS), ROUNDS)
-        base, new = interleave(samplers, rounds, self._rng).values()
+    def _time(self, workers: list[_Worker], label: str, case: _Case) -> None:
+        if not case.records:  # The first pair's outputs are enough, and may be large.
+            case.wrong_answer = other_answer(workers[0], workers[1], label)
+
+        def sample(one: _Worker) -> float:
+            return cast(float, one.ask(Sample(label)))
+
+        rounds = worker.EFFORT.rounds(max(SAMPLE_S, *map(sample, workers)))
+        samplers = {side: partial(sample, one) for side, one in enumerate(workers)}
+        base, new = interleave(samplers, rounds, random.Random()).values()
         case.seconds.append((median(base), median(new)))
         case.ratios.append(paired_ratio((new, base)).value)
 
-    def _looks_slower(self, case: _Case) -> bool:
+    def _is_a_suspect(self, ratio: Ratio | None) -> bool:
         """The first look is generous, since a second one follows."""
-        return bool(case.ratio and case.ratio.value > 1 + self.thresholds.slower / 100 / 2)
+        looks_slower = bool(ratio and ratio.value > 1 + self.thresholds.slower / 100 / 2)
+        return looks_slower or self.thresholds.cannot_tell(ratio)
 
-    def _is_in_doubt(self, case: _Case) -> bool:
-        """Whether its interval holds both no change and the most that is allowed."""
-        ratio, allowed = case.ratio, 1 + self.thresholds.slower / 100
+    def _is_in_doubt(self, ratio: Ratio | None) -> bool:
+        """Whether the interval holds both no change and the most that is allowed."""
+        allowed = 1 + self.thresholds.slower / 100
         return bool(ratio and ratio.high > allowed and not self.thresholds.is_slower(ratio))
 
     def compare(self, experiments: Sequence[str | Path]) -> Comparison:
+        files = experiment_files.of_the_reader(experiment_files.chosen(experiments).values())
         cases: Cases = {}
-        files = experiment_files.chosen(experiments).values()
-        self._readers_experiments = experiment_files.of_the_reader(files)
         for pair in range(self.pairs):
             self.report(f"pair {pair + 1} of {self.pairs}")
-            with self._pair() as workers:
-                plan = Plan.on(self.parameters, self._machines[0])
+            with self._pair(files) as (workers, machines):
+                plan = Plan.on(self.parameters, machines[0])
                 # A point with an environment of its own would need workers of its own.
                 scheduled = schedule(experiments, plan)
-                tasks = [t for t in scheduled if not (t.point.env or t.point.repeat)]
+                tasks = [task for task in scheduled if not (task.point.env or task.point.repeat)]
                 for task in tasks:
                     self._observe(workers, task, plan, cases)
             if not any(case.side(0).status == "ok" for case in cases.values()):
@@ -246,32 +220,21 @@ class Guard:
                 raise ValueError(f"nothing could be timed with the first --python: {cause}")
 
         # Of many equal cases one always looks slower, so only fresh samples may name it.
-        suspects = {name for name, case in cases.items() if self._looks_slower(case)}
+        suspects = {name for name, case in cases.items() if self._is_a_suspect(case.ratio)}
         doubtful, fresh = suspects, Cases()
         for pair in range(MORE_PAIRS * self.pairs):
             if pair >= self.pairs:
-                doubtful = {name for name in suspects if self._is_in_doubt(fresh[name])}
+                doubtful = {name for name in suspects if self._is_in_doubt(fresh[name].ratio)}
             if not doubtful:
                 break
-            self.report(f"measuring afresh {len(doubtful)} that looked slower")
-            with self._pair() as workers:
+            self.report(f"measuring afresh {len(doubtful)} that may be slower")
+            with self._pair(files) as (workers, _):
                 for task in tasks:
                     if any(point == str(task) for point, _ in doubtful):
                         self._observe(workers, task, plan, fresh)
-        return self._found(cases | {name: fresh[name] for name in suspects})
 
-    def _found(self, cases: Cases) -> Comparison:
-        findings = [
-            Finding(
-                f"{point} {label}",
-                case.side(0),
-                case.side(1),
-                case.ratio,
-                case.changed(),
-                case.wrong_answer(),
-            )
-            for (point, label), case in cases.items()
-        ]
-        base, new = (f"JAX {m['versions']['jax']} on {m['device']}" for m in self._machines)
-        notes = {"Differences of machine and version": store.differences(*self._machines)}
+        cases |= {name: fresh[name] for name in suspects}
+        findings = [case.finding(" ".join(name)) for name, case in cases.items()]
+        base, new = (f"JAX {m['versions']['jax']} on {m['device']}" for m in machines)
+        notes = {"Differences of machine and version": store.differences(*machines)}
         return Comparison(base, new, findings, self.thresholds, notes)

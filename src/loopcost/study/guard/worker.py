@@ -1,7 +1,7 @@
-"""The process that keeps one point's programs ready in an environment, and times them on request.
+"""The process that keeps one point's programs on a bench in an environment, and samples them.
 
 The environment need not have loopcost, and for a reader's own loop it needs only JAX. Its NumPy
-may be another, so no array is sent back.
+may be another, so arrays are sent back as bytes.
 """
 
 import re
@@ -14,17 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from loopcost.measure import agreement, digest, machine, rounding
-from loopcost.measure.bench import Entry
+from loopcost._jax.describing import short
+from loopcost.measure import agreement, machine
+from loopcost.measure.bench import Bench, Entry
+from loopcost.measure.judge import Answer, Leeway
 from loopcost.measure.machine import Machine
-from loopcost.measure.program import Program
-from loopcost.measure.records import WHOLE_POINT, describe_error, status_of
+from loopcost.measure.program import Lowered, Program
+from loopcost.measure.records import WHOLE_POINT, Record
+from loopcost.measure.timing import Effort
 from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan
 from loopcost.study.running import isolation
 from loopcost.study.running.messages import Describe
 from loopcost.study.running.schedule import Task
 
+EFFORT = Effort(seconds=0.5, min_rounds=6, max_rounds=40)
 _OPERATION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.*? [a-z][\w\-]*)\(", re.MULTILINE)
 
 
@@ -38,91 +42,73 @@ class Output(NamedTuple):
         return np.frombuffer(self.content, jnp.dtype(self.dtype)).reshape(self.shape)
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     task: Task
     plan: Plan
 
 
-@dataclass(frozen=True)
-class Built:
-    status: str = "ok"
-    detail: str = ""
-    temp_bytes: int | None = None
-    build_s: float | None = None
-    calls: int = 1
-    """That fill one sample."""
-    digests: dict[str, str] = field(default_factory=dict)
-    outputs: list[Output] = field(default_factory=list)
-    leeways: list[float] = field(default_factory=list)
-    """For each output, the distance from it that rounding explains."""
-
-
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     label: str
-    calls: int
 
 
-Request = Describe | Build | Sample
-Reply = Machine | dict[str, Built] | float
+class Outputs(NamedTuple):
+    label: str
 
 
-def packed(leaf: np.ndarray) -> Output:
-    return Output(leaf.dtype.name, leaf.shape, leaf.tobytes())
+class LeewayOf(NamedTuple):
+    label: str
+    output: int
+
+
+Request = Describe | Build | Sample | Outputs | LeewayOf
+Reply = Machine | dict[str, Record] | float | list[Output] | Leeway
 
 
 @dataclass
-class _Worker:
-    programs: dict[str, Program] = field(default_factory=dict)
+class Worker:
+    _lowered: dict[str, Lowered] = field(default_factory=dict)
+    _answers: dict[str, Answer] = field(default_factory=dict)
 
     def handle(self, request: Request, reply: Callable[[Reply], None]) -> None:
         match request:
             case Describe():
                 jax.jit(jax.numpy.sin)(1.0)  # The first build pays for starting up.
                 reply(machine.describe())
-            case Build():
-                reply(self._build_point(request))
-            case Sample(label, calls):
-                reply(self.programs[label].sample(calls))
+            case Build(task, plan):
+                reply(self.build(lambda: task.work(plan)))
+            case Sample(label):
+                reply(self._bench.sample([label], rounds=1)[label][0])
+            case Outputs(label):
+                program = self._bench.programs[label]
+                outputs = agreement.to_host(program.call()[0])
+                self._answers = {label: Answer(outputs, self._lowered[label].jaxpr, program)}
+                reply([Output(leaf.dtype.name, leaf.shape, leaf.tobytes()) for leaf in outputs])
+            case LeewayOf(label, output):
+                reply(self._answers[label].leeway(output))
 
-    def _build_point(self, request: Build) -> dict[str, Built]:
-        self.programs = {}
+    def build(self, work: Callable[[], object]) -> dict[str, Record]:
+        """A record for each variant, whose facts are digests of its program and its compiled code."""
+        # Asking how much memory is free needs psutil, which the environment may lack.
+        self._bench = Bench(EFFORT, compiled=self._compiled, require_room=lambda *_: None)
         try:
-            work = request.task.work(request.plan)
+            found = work()
         except Exception as error:
-            return {WHOLE_POINT: Built(status_of(error), describe_error(error))}
-        entries = work.entries if isinstance(work, Timings) and work.timed else {}
-        return {str(name): self._build(str(name), entry) for name, entry in entries.items()}
+            return {WHOLE_POINT: self._bench.attempts.failed(Record(WHOLE_POINT), error)}
+        entries = found.entries if isinstance(found, Timings) and found.timed else {}
+        records = {str(name): self._bench.enter(name, entry) for name, entry in entries.items()}
+        for label, program in self._bench.programs.items():
+            assert isinstance(program.executable, jax.stages.Compiled)
+            operations = sorted(_OPERATION.findall(program.executable.as_text() or ""))
+            texts = {"program": self._lowered[label].module.as_text(), "compiled code": operations}
+            digests = {name: short(str(text).encode()) for name, text in texts.items()}
+            records[label].facts["digests"] = digests
+        return records
 
-    def _build(self, label: str, entry: Entry) -> Built:
-        try:
-            lowered = entry.lower()
-            program = entry.ready(lowered.compile())
-            output, _ = program.call()
-            entry.check(output)
-            outputs = agreement.to_host(output)
-            leeways = rounding.leeways(program, lowered.jaxpr, outputs)
-            calls = program.calibrate(program.call()[1])
-        except Exception as error:
-            return Built(status_of(error), describe_error(error))
-        self.programs[label] = program
-        assert isinstance(program.executable, jax.stages.Compiled)
-        operations = sorted(_OPERATION.findall(program.executable.as_text() or ""))
-        return Built(
-            temp_bytes=program.temp_bytes,
-            build_s=program.trace_s + program.compile_s,
-            calls=calls,
-            digests={
-                "program": digest.short(lowered.module.as_text().encode()),
-                "compiled code": digest.short(str(operations).encode()),
-            },
-            outputs=list(map(packed, outputs)),
-            leeways=leeways,
-        )
+    def _compiled(self, label: str, entry: Entry) -> Program:
+        self._lowered[label] = entry.lower()
+        return self._lowered[label].compile()
 
 
 def main(replies: int) -> None:
-    jax.config.update("jax_enable_compilation_cache", False)
     warnings.simplefilter("ignore", DeprecationWarning)
-    isolation.serve(_Worker().handle, replies)
+    isolation.serve(Worker().handle, replies)

@@ -276,6 +276,7 @@ def guard(results: pd.DataFrame) -> Iterator[str]:
     trials = rows.groupby("variant", sort=False).agg(
         trials=("alarm", "size"),
         alarms=("alarm", lambda alarms: alarms.eq(True).sum()),
+        **{"could not tell": ("undecided", lambda flags: flags.eq(True).sum())},
         **{"least ratio": ("found", "min"), "most ratio": ("found", "max")},
         **{"median seconds": ("elapsed_s", "median"), "most seconds": ("elapsed_s", "max")},
     )

@@ -115,7 +115,11 @@ class Child(Generic[Request, Reply]):
         except queue.Empty:
             return None
         if reply is None:
-            raise CrashError(f"exit status {self.process.wait()}: {self._cause_of_death()[:300]}")
+            try:
+                status = self.process.wait(LAST_WORDS_S)
+            except subprocess.TimeoutExpired:  # A script around Python may have redirected it.
+                raise CrashError("its standard output was closed, or sent elsewhere") from None
+            raise CrashError(f"exit status {status}: {self._cause_of_death()[:300]}")
         return reply
 
     def _cause_of_death(self) -> str:

@@ -1,0 +1,179 @@
+"""What kind of thing an equation is.
+
+Where JAX exports a primitive, it is matched as that object, so one that JAX removes is an error at
+import. The others are matched by name.
+"""
+
+from collections.abc import Callable, Iterable
+
+import jax
+from jax.extend import core
+from jax.extend.core import primitives as p
+
+from loopcost._jax import avals, jaxprs
+
+Kind = Callable[[core.JaxprEqn], bool]
+
+
+def _kind(*primitives: core.Primitive | str) -> Kind:
+    chosen = frozenset(primitives)
+    return lambda eqn: eqn.primitive in chosen or eqn.primitive.name in chosen
+
+
+def _high_level(*names: str) -> Kind:
+    """JAX's newer primitives share one equation, which holds an object that tells them apart."""
+    return lambda eqn: type(eqn.params.get("_prim")).__name__ in names
+
+
+is_scan, is_while, is_cond = _kind(p.scan_p), _kind(p.while_p), _kind(p.cond_p)
+is_loop = _kind(p.scan_p, p.while_p)
+is_jit, is_plain_call = _kind(p.jit_p), _kind(p.closed_call_p, "eval_jaxpr")
+is_shard_map = _kind("shard_map")
+is_checkpoint, is_next_checkpoint = _kind(p.remat_p), _high_level("RematTraced")
+
+
+def is_any_checkpoint(eqn: core.JaxprEqn) -> bool:
+    return is_checkpoint(eqn) or is_next_checkpoint(eqn)
+
+
+is_high_level = _kind("call_hi_primitive")
+is_custom_jvp = _kind(p.custom_jvp_call_p)
+is_callback = _kind("debug_print", "debug_callback", "pure_callback", "io_callback")
+is_product, is_transpose = _kind(p.dot_general_p), _kind(p.transpose_p)
+is_convolution = _kind(p.conv_general_dilated_p)
+updates_in_place = _kind(p.dynamic_update_slice_p, p.scatter_p, p.scatter_add_p)
+is_sum_of_cotangents = _kind(p.add_jaxvals_p)
+is_cast = _kind(p.convert_element_type_p)
+is_cast_to_varying = _kind("pvary")
+draws_random_bits = _kind(p.random_bits_p, p.random_split_p, p.random_fold_in_p)
+is_opaque = _kind(
+    "pure_callback", "ffi_call", "pallas_call", "custom_partitioning", "call_hi_primitive",
+    "linear_map", p.custom_lin_p,
+)  # fmt: skip
+"""Whether it does what no jaxpr describes, or differentiates in a way that none does."""
+_is_elementwise = _kind(
+    p.add_p, p.add_jaxvals_p, p.sub_p, p.mul_p, p.div_p, p.neg_p, p.max_p, p.min_p, p.select_n_p,
+    p.integer_pow_p, p.square_p, p.tanh_p, p.exp_p, p.log_p, p.logistic_p, p.sin_p, p.cos_p,
+    p.sqrt_p, p.rsqrt_p, p.convert_element_type_p, p.lt_p, p.le_p, p.gt_p, p.ge_p, p.eq_p, p.ne_p,
+    p.and_p, p.or_p, p.not_p, p.slice_p, "split", p.pad_p, p.concatenate_p, p.reshape_p,
+    p.squeeze_p, p.broadcast_in_dim_p,
+)  # fmt: skip
+runs_a_python_rule = _kind(p.custom_lin_p, "linear_map", "linear_solve")
+"""A backward rule of JAX's or of ours, or a solve by Lineax. Its work is a Python function."""
+_has_rules_of_its_own = _kind(
+    p.custom_jvp_call_p, p.custom_vjp_call_p, p.linear_solve_p, "loopcost_loop"
+)
+_is_marked_by_fuse = _kind("loopcost_fuse")
+_is_custom_vjp = _kind(p.custom_vjp_call_p, "call_hi_primitive")
+_uses_the_devices_generator = _kind(p.rng_bit_generator_p, p.rng_uniform_p)
+
+_SAFE_TO_REPLAY = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect", "ErrorEffect")
+_MOST_IN_A_FUSION = 8
+"""Equations in a jitted function such as `jnp.where` or `jnp.roll`, which XLA fuses as one."""
+
+
+def is_elementwise(eqn: core.JaxprEqn) -> bool:
+    if not is_jit(eqn):
+        return _is_elementwise(eqn)
+    (inner,) = jaxprs.inner_jaxprs(eqn)
+    is_small = len(inner.outvars) == 1 and len(inner.eqns) < _MOST_IN_A_FUSION
+    return is_small and all(map(is_elementwise, inner.eqns))
+
+
+def may_be_a_custom_vjp(eqn: core.JaxprEqn) -> bool:
+    """A newer primitive that we do not know may have a rule for reverse mode alone."""
+    is_known = is_next_checkpoint(eqn) or _high_level("CheckpointName")(eqn)
+    return _is_custom_vjp(eqn) and not is_known
+
+
+def has_a_custom_rule(eqn: core.JaxprEqn) -> bool:
+    has_one = is_custom_jvp(eqn) or may_be_a_custom_vjp(eqn) or eqn.primitive is p.linear_solve_p
+    return has_one or _is_marked_by_fuse(eqn)
+
+
+def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
+    """Whether rebuilding it from its insides would lose a rule, as for `jnp.linalg.solve`."""
+    return _has_rules_of_its_own(eqn) or runs_a_python_rule(eqn)
+
+
+def only_holds_others(eqn: core.JaxprEqn) -> bool:
+    """Whether all of its work is that of the jaxprs that it holds, as a loop's or a call's is."""
+    holders = is_loop, is_cond, is_jit, is_plain_call, is_checkpoint, is_custom_jvp
+    return any(kind(eqn) for kind in holders)
+
+
+def has_a_batch_or_odd_type(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a product that is batched, or of anything but one type of real float."""
+    if not is_product(eqn):
+        return False
+    dtypes = {str(avals.dtype_of(atom.aval)) for atom in (*eqn.invars, *eqn.outvars)}
+    _, (batch, _) = eqn.params["dimension_numbers"]
+    return bool(batch) or dtypes not in ({"float32"}, {"float64"})
+
+
+def is_recomputation(eqn: core.JaxprEqn) -> bool:
+    return is_checkpoint(eqn) and eqn.params["differentiated"]
+
+
+def is_choice_of_platform(eqn: core.JaxprEqn) -> bool:
+    return "branches_platforms" in eqn.params
+
+
+def uses_rbg(eqn: core.JaxprEqn) -> bool:
+    """Under `vmap`, this generator draws every element's numbers from the first one's key."""
+    has_such_a_key = any("rbg" in str(getattr(var.aval, "dtype", "")) for var in eqn.invars)
+    return has_such_a_key or _uses_the_devices_generator(eqn)
+
+
+def fetches_a_row(primitive: core.Primitive, operand_is_xs: bool) -> bool:
+    return primitive is p.squeeze_p or (primitive is p.dynamic_slice_p and operand_is_xs)
+
+
+def holds(kind: Kind, *closed: core.Jaxpr | core.ClosedJaxpr) -> bool:
+    """Whether any of these jaxprs has such an equation, at any depth."""
+    eqns = [eqn for jaxpr in closed for eqn in jaxprs.opened(jaxpr)[0].eqns]
+    return any(map(kind, jaxprs.equations(eqns)))
+
+
+def axes_summed_over(jaxpr: core.Jaxpr) -> frozenset[str]:
+    """The axes of a mesh over which it has a `psum`."""
+    sums = filter(_kind("psum_invariant"), jaxprs.equations(jaxpr.eqns))
+    return frozenset(axis for eqn in sums for axis in eqn.params["axes"])
+
+
+def may_have_checkpoints(body: core.ClosedJaxpr) -> bool:
+    """An inner loop may be one of ours, whose checkpoints only show once it is differentiated."""
+    return holds(is_any_checkpoint, body) or holds(is_loop, body)
+
+
+def _effects(parts: Iterable[core.ClosedJaxpr | core.JaxprEqn]) -> list[str]:
+    return sorted(type(effect).__name__ for part in parts for effect in part.effects)
+
+
+def _inputs(part: core.ClosedJaxpr | core.JaxprEqn) -> list[jax.core.AbstractValue]:
+    return [atom.aval for atom in part.invars] if isinstance(part, core.JaxprEqn) else part.in_avals
+
+
+def has_checks(part: core.ClosedJaxpr | core.JaxprEqn) -> bool:
+    return "ErrorEffect" in _effects([part])
+
+
+def has_collectives(body: core.ClosedJaxpr) -> bool:
+    return "NamedAxisEffect" in _effects([body])
+
+
+def unrepeatable(*closed: core.ClosedJaxpr | core.JaxprEqn) -> str | None:
+    """An effect that must not happen twice, in words. A jaxpr has those of all that it calls."""
+    # A ref that only a backward rule writes to shows as no effect yet.
+    if any(isinstance(aval, jax.ref.AbstractRef) for part in closed for aval in _inputs(part)):
+        return "a ref"
+    for name in _effects(closed):
+        if any(word in name for word in ("Read", "Write", "Accum", "Mutable")):
+            return "a ref"
+        if name not in _SAFE_TO_REPLAY:
+            return "an io_callback" if "IO" in name else f"an effect ({name})"
+    return None
+
+
+def name_of(eqn: core.JaxprEqn) -> str:
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name

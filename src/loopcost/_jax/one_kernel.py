@@ -1,0 +1,99 @@
+"""What XLA can put in one CPU kernel, and how to ask it to.
+
+Its `SmallWhileLoopHoistingPass` wraps a loop that it accepts in a call with the attribute below.
+Any call with that attribute is compiled as one kernel. Before JAX 0.12.1 it then fails to compile
+if it holds anything that needs the runtime, so only primitives that are known to be safe are listed.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import compress
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+
+from loopcost._jax import avals, kinds, versions
+from loopcost._jax.leaves import Leaves, spread
+
+ATTRIBUTE = "xla_cpu_small_call"
+
+_ON_ELEMENTS = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type bitcast_convert_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
+    nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+"""
+_MOVING_DATA = """
+    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice empty empty2 gather iota
+    name optimization_barrier pad platform_index reshape rev slice split squeeze stack stop_gradient
+    tile transpose unstack unvmap_all unvmap_any unvmap_max nonbatchable select_if_vmap
+"""
+_REDUCING = """
+    argmax argmin cumlogsumexp cummax cummin cumprod cumsum reduce_and reduce_max reduce_min
+    reduce_or reduce_prod reduce_sum
+"""
+_DRAWING = "random_bits random_fold_in random_seed random_split random_unwrap random_wrap"
+_OURS = "any_in_batch batch_first forward_mode_only if_batched untransposable"
+PLAIN_PRIMITIVES = frozenset(
+    f"{_ON_ELEMENTS} {_MOVING_DATA} {_REDUCING} {_DRAWING} {_OURS}".split()
+)
+_SCATTERS = frozenset({"scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"})
+_READ_A_PART = frozenset({"dynamic_slice", "gather", "slice"})
+_WRITE_A_PART = _SCATTERS | {"dynamic_update_slice"}
+
+
+def fits_in_a_kernel(eqn: core.JaxprEqn) -> bool:
+    """Whether XLA can compile this equation inside a kernel, provided that its arrays are small."""
+    if eqn.primitive.name in _SCATTERS:
+        # XLA turns a scatter of one index into a dynamic_update_slice.
+        indices = math.prod(avals.shape_of(eqn.invars[1].aval)[:-1])
+        return versions.LOOPS_BECOME_ONE_KERNEL or indices == 1
+    if kinds.is_product(
+        eqn
+    ):  # XLA drops a product of empty arrays, as dynamax makes with no input.
+        return any(_holds_no_data(atom.aval) for atom in eqn.invars)
+    return eqn.primitive.name in PLAIN_PRIMITIVES and not kinds.uses_rbg(eqn)
+
+
+def elements_touched(eqn: core.JaxprEqn) -> int:
+    """The size of its largest array. Indexing a large array counts only the part that is indexed."""
+    atoms = [*eqn.invars, *eqn.outvars]
+    if eqn.primitive.name in _READ_A_PART:
+        atoms = atoms[1:]
+    elif eqn.primitive.name in _WRITE_A_PART:
+        atoms = atoms[1:-1]
+    shapes = (map(avals.counted_as, avals.shape_of(atom.aval)) for atom in atoms)
+    return max(map(math.prod, shapes), default=0)
+
+
+def can_be_requested(loop: core.JaxprEqn) -> bool:
+    sizes = (size for atom in loop.invars for size in avals.shape_of(atom.aval))
+    return not loop.effects and not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _holds_no_data(aval: jax.core.AbstractValue) -> bool:
+    return 0 in avals.shape_of(aval) or avals.dtype_of(aval) == jax.dtypes.float0
+
+
+def as_one_kernel(function: Callable[..., Leaves], args: Leaves) -> Leaves:
+    """The result of `function`, from a call that XLA must compile as one kernel.
+
+    Before JAX 0.12.1, XLA aborts the process if such a call has a parameter that nothing reads.
+    Its own passes can bring that about, by simplifying the last use away or by copying a constant
+    operand in. So the kernel also returns an element of each, and a barrier hides the constants.
+    """
+
+    types = list(map(jax.typeof, args))
+    has_data = [not _holds_no_data(aval) for aval in types]
+
+    def kernel(*given: jax.Array) -> tuple[Leaves, Leaves]:
+        pairs = zip(spread(has_data, given), types, strict=True)
+        operands = [avals.zeros(aval) if arg is None else arg for arg, aval in pairs]
+        return function(*operands), [arg.ravel()[:1] for arg in given]
+
+    out, _ = jax.jit(kernel)(*lax.optimization_barrier(list(compress(args, has_data))))
+    # The attributes go on the operation that makes a value, which here is the call.
+    return list(set_xla_metadata(out, **{ATTRIBUTE: "true", "inlineable": "false"}))

@@ -1,0 +1,20 @@
+"""What differs between versions of JAX."""
+
+import jax
+
+BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
+"""Before, the CPU back end merged a recomputation with its original in spite of a barrier."""
+
+INLINES_ONLY_WHEN_STAGING = jax.__version_info__ >= (0, 11)
+"""Before, an eager gradient inlined `jit(inline=True)` too, and so compiled on every call."""
+
+LOOPS_BECOME_ONE_KERNEL = jax.__version_info__ >= (0, 12, 1)
+"""Before, XLA made one CPU kernel of a loop only if a step touched under 1 KiB, and had no scatter."""
+
+STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
+"""Before, the derivative of a scan saved a value that is the same at every step only once."""
+
+
+def has_next_checkpoint() -> bool:
+    """Whether `jax.checkpoint` is the one of `jax_remat3`. Once that flag is gone, it always is."""
+    return bool(jax.config.values.get("jax_remat3", True))

@@ -1,0 +1,44 @@
+"""QR by Householder reflections, with the signs that LAPACK's `geqrf` gives."""
+
+import jax
+import jax.numpy as jnp
+
+from loopcost._jax import avals
+from loopcost.fusing.algebra.columns import ColumnLoop, Index, at, places
+
+Factors = tuple[jax.Array, jax.Array]
+
+
+def qr(loop: ColumnLoop, a: jax.Array, *, full_matrices: bool) -> list[jax.Array]:
+    row, column = places(a)
+    rows = row[:, 0]
+
+    def reflect(j: Index, factors: Factors) -> Factors:
+        q, r = factors
+        x = jnp.where(rows >= j, at(r, j, axis=1), 0)
+        v, tau, beta = _reflection(x, at(x, j), rows > j)
+        v = jnp.where(rows == j, 1, v)
+        # Masks, and not the zeros of `v`, keep a NaN out of the rows and columns that are done.
+        along = jnp.where(row >= j, jnp.conj(v)[:, None] * r, 0).sum(0)
+        rest = jnp.where(column > j, r - jnp.conj(tau) * v[:, None] * along, 0)
+        rest = jnp.where((row == j) & (column == j), beta, rest)
+        reflected = q - tau * (q * v).sum(1)[:, None] * jnp.conj(v)
+        return jnp.where(rows >= j, reflected, q), jnp.where((row >= j) & (column >= j), rest, r)
+
+    identity = avals.varying_like(a, jnp.eye(len(a), dtype=a.dtype))
+    q, r = loop(min(a.shape), reflect, (identity, a))
+    kept = len(a) if full_matrices else min(a.shape)
+    return [q[:, :kept], r[:kept]]
+
+
+def _reflection(
+    x: jax.Array, alpha: jax.Array, is_below: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The `v` and `tau` that take `x` to `beta` in the place of `alpha`, and to zero below it."""
+    # Scaled, since in float32 the square of 1e20 overflows, and that of 1e-25 is zero.
+    scale = abs(x).max()
+    length = scale * jnp.sqrt(jnp.square(abs(x) / scale).sum())
+    is_done = ~(is_below & (x != 0)).any() & (alpha.imag == 0)
+    beta = jnp.where(is_done, alpha.real, -jnp.copysign(length, alpha.real))
+    v = jnp.where(is_below & ~is_done, x / (alpha - beta), 0)
+    return v, jnp.where(is_done, 0, (beta - alpha) / beta), beta

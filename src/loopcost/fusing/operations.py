@@ -1,0 +1,120 @@
+"""An equation that `algebra/` can write out: its kind, its size, and the function that does it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from loopcost._jax import algebra
+from loopcost._jax.algebra import Name, TracedAlgebra
+from loopcost._jax.leaves import Leaves
+from loopcost.fusing.algebra import (
+    cholesky,
+    lu,
+    product,
+    qr,
+    scatter,
+    sort,
+    triangular,
+    tridiagonal,
+)
+from loopcost.fusing.algebra.columns import ColumnLoop
+
+Kind = Name | Literal["product with a vector"]
+
+_OF_ONE_MATRIX: dict[Name, Callable[..., Leaves]] = {
+    "Cholesky": cholesky.cholesky,
+    "triangular solve": triangular.triangular_solve,
+    "LU": lu.lu,
+    "QR": qr.qr,
+}
+
+
+class Operation(NamedTuple):
+    kind: Kind
+    size: int
+    """The side of one matrix, or the length of a sort."""
+    work: int
+    """About how many multiplications or comparisons it takes written out, over its whole batch."""
+    write_out: Callable[..., Leaves]
+    """It takes a `ColumnLoop`, and then the equation's operands."""
+
+
+def operation_of(eqn: core.JaxprEqn) -> Operation | None:
+    traced = algebra.read(eqn)
+    if traced is None:
+        return None
+    readers = {
+        "product": _product,
+        "sort": _sort,
+        "scatter": _scatter,
+        "tridiagonal solve": _tridiagonal_solve,
+    }
+    return readers.get(traced.name, _factorisation)(traced)
+
+
+def _over_a_batch(function: Callable[..., Leaves], batch_axes: int) -> Callable[..., Leaves]:
+    def batched(loop: ColumnLoop, *operands: jax.Array) -> Leaves:
+        one = partial(function, loop)
+        for _ in range(batch_axes):
+            one = jax.vmap(one)
+        return one(*operands)
+
+    return batched
+
+
+def _factorisation(traced: TracedAlgebra) -> Operation:
+    """A factorisation, or a triangular solve, whose last operand is its right-hand side."""
+    matrix, last = traced.shapes[0], traced.shapes[-1]
+    size, function = max(matrix[-2:]), partial(_OF_ONE_MATRIX[traced.name], **traced.options)
+    work = size * math.prod(last)
+    return Operation(traced.name, size, work, _over_a_batch(function, len(matrix) - 2))
+
+
+def _tridiagonal_solve(traced: TracedAlgebra) -> Operation:
+    diagonal, right_side = traced.shapes[1], traced.shapes[3]
+    write_out = _over_a_batch(tridiagonal.tridiagonal_solve, len(diagonal) - 1)
+    return Operation(traced.name, diagonal[-1], math.prod(right_side), write_out)
+
+
+def _product(traced: TracedAlgebra) -> Operation:
+    left, right = traced.shapes
+    sizes = product.sizes(left, right, traced.options["summed"], traced.options["batch"])
+    fewer, more = sorted([sizes.rows, sizes.columns])
+
+    def write_out(_: ColumnLoop, left: jax.Array, right: jax.Array) -> Leaves:
+        return product.product(left, right, **traced.options)
+
+    if fewer == 1:
+        return Operation(
+            "product with a vector", max(more, sizes.summed), math.prod(sizes), write_out
+        )
+    # `vmap` makes a batch into more rows or columns, if the other operand is shared.
+    return Operation("product", max(fewer, sizes.summed), math.prod(sizes), write_out)
+
+
+def _sort(traced: TracedAlgebra) -> Operation:
+    shape, axis = traced.shapes[0], traced.options["axis"]
+    along_last = _over_a_batch(
+        lambda _, *operands: sort.sort(*operands, num_keys=traced.options["num_keys"]),
+        len(shape) - 1,
+    )
+
+    def write_out(loop: ColumnLoop, *operands: jax.Array) -> Leaves:
+        found = along_last(loop, *(jnp.moveaxis(x, axis, -1) for x in operands))
+        return [jnp.moveaxis(x, -1, axis) for x in found]
+
+    return Operation("sort", shape[axis], shape[axis] * math.prod(shape), write_out)
+
+
+def _scatter(traced: TracedAlgebra) -> Operation:
+    operand, _, updates = traced.shapes
+    batch = math.prod(operand[axis] for axis in traced.options["numbers"].operand_batching_dims)
+    side = math.isqrt(max(math.prod(operand), math.prod(updates)) // batch)
+    return Operation(
+        "scatter", side, math.prod(updates), partial(scatter.scatter, **traced.options)
+    )

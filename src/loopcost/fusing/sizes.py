@@ -1,0 +1,79 @@
+"""The sizes at which writing an operation out is faster than calling a library for it.
+
+A CPU's come from the experiment `fuse_sizes`. A GPU's are not timed: they are sizes at which the
+compiled step has fewer launches.
+"""
+
+from typing import NamedTuple
+
+from loopcost._jax import versions
+from loopcost.fusing.operations import Kind, Operation
+
+MOST_WORK_ALONE = 16**3
+"""A batch with more work, such as nine 8 by 8 matrices, spends little of its time on the call."""
+MOST_ELEMENTS_IN_A_KERNEL = 1024
+"""XLA hands a reduction of 4,096 elements to a library, and larger arrays gain from its threads."""
+
+
+class Largest(NamedTuple):
+    """The largest size of one kind of operation that is written out, in each of four situations."""
+
+    in_a_long_step: int
+    """It makes the loop one kernel, and the rest of the step saves more than it loses."""
+    in_a_kernel: int
+    """It makes the loop one kernel, and is no slower there than the library's call."""
+    alone: int
+    """The loop stays with the runtime, so that only the library's call is saved."""
+    in_a_batch: int
+    """The same as either of the last two, for a batch with more than `MOST_WORK_ALONE`."""
+
+
+_CPU: dict[Kind, Largest] = {
+    "product": Largest(20, 16, 8, 8),
+    "product with a vector": Largest(32, 32, 8, 8),
+    "Cholesky": Largest(20, 8, 8, 6),
+    "triangular solve": Largest(20, 10, 8, 6),
+    "tridiagonal solve": Largest(256, 64, 0, 0),
+    "LU": Largest(16, 8, 8, 6),
+    "QR": Largest(16, 12, 12, 6),
+    "sort": Largest(16, 8, 8, 8),
+    "scatter": Largest(32, 2, 0, 0),
+}
+_SMALL = 4
+"""The largest size on a GPU. It is also that on an older CPU back end for a loop that stays with
+the runtime, which there drives the loop over a matrix's columns too."""
+_SLOWNESS: dict[Kind, int] = {"LU": 4, "QR": 2, "sort": 4, "scatter": 16, "tridiagonal solve": 16}
+"""How much longer a unit of work takes than in a product, mostly for finding and moving pivots."""
+_HAVE_COLUMN_LOOPS = ("Cholesky", "LU", "QR")
+"""An older CPU back end makes slower code of these."""
+
+
+def largest_at_all(operation: Operation) -> int:
+    return _CPU[operation.kind].in_a_long_step
+
+
+def is_small(operation: Operation) -> bool:
+    return operation.size <= largest_at_all(operation)
+
+
+def largest_by_itself(operation: Operation, platform: str) -> int:
+    limits, is_alone = _CPU[operation.kind], operation.work <= MOST_WORK_ALONE
+    largest = limits.alone if is_alone else limits.in_a_batch
+    if platform != "cpu":
+        return 0 if operation.kind == "tridiagonal solve" else _SMALL
+    has_no_columns = operation.kind == "product" and is_alone
+    return largest if versions.LOOPS_BECOME_ONE_KERNEL or has_no_columns else min(largest, _SMALL)
+
+
+def gains_by_itself(operation: Operation, platform: str) -> bool:
+    return operation.size <= largest_by_itself(operation, platform)
+
+
+def extra_work(operation: Operation) -> int:
+    """What writing it out costs inside one kernel, in multiplications, if the library is faster."""
+    limits = _CPU[operation.kind]
+    largest = limits.in_a_kernel if operation.work <= MOST_WORK_ALONE else limits.in_a_batch
+    slowness = _SLOWNESS.get(operation.kind, 1)
+    if operation.kind in _HAVE_COLUMN_LOOPS and not versions.LOOPS_BECOME_ONE_KERNEL:
+        largest, slowness = limits.in_a_batch, 2 * slowness
+    return 0 if operation.size <= largest else operation.work * slowness
