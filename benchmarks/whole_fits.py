@@ -49,7 +49,7 @@ def _nuts(wrap: Wrapper, draws: int) -> jax.Array:
 
 FITS = {"fit_sgd": ("dynamax.linear_gaussian_ssm", _fit_sgd), "NUTS": ("numpyro", _nuts)}
 LENGTHS = (10, 200)
-"""Epochs or draws. A short fit and a long one tell what is spent once from what is spent on each."""
+"""Epochs or draws. A short fit and a long one tell what is spent once from what each costs."""
 
 
 def points(plan: Plan) -> Iterator[Point]:

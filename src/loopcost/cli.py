@@ -212,7 +212,7 @@ def compare(
     ] = False,
     form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TEXT,
 ) -> None:
-    """Compare two Pythons, or two runs. Exits with 1 on a regression, and 2 if it cannot compare."""
+    """Compare two Pythons, or two runs. Exits with 1 on a regression, or 2 on no verdict."""
     from loopcost.measure.comparison import Thresholds
     from loopcost.study.analysis import stored
     from loopcost.study.guard import live

@@ -52,7 +52,10 @@ class TracedAlgebra(NamedTuple):
 
 
 def read(eqn: core.JaxprEqn) -> TracedAlgebra | None:
-    """None for any other equation, and for one that plain arithmetic would not reproduce."""
+    """What an equation of linear algebra does.
+
+    It is None for any other equation, and for one that plain arithmetic would not reproduce.
+    """
     name = _NAMES.get(eqn.primitive)
     if name is None or not eqn.params.keys() <= KNOWN_PARAMETERS[eqn.primitive]:
         return None

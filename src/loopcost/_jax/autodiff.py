@@ -29,7 +29,7 @@ def nonzero(derivatives: Iterable[object]) -> Leaves:
 
 
 def or_symbolic_zeros(tangents: Leaves, values: Leaves) -> Leaves:
-    """The reverse of `nonzero`, for a `custom_jvp` rule to return."""
+    """`tangents`, with a symbolic zero for each None, as a `custom_jvp` rule must return them."""
     return fill(tangents, map(avals.symbolic_zero, values))
 
 
@@ -54,7 +54,10 @@ def perturbed(values: Leaves) -> list[bool]:
 
 
 def _of_some(function: Function, primals: Leaves) -> Callable[[Leaves], tuple[Leaves, Leaves]]:
-    """A function of the inputs that vary, to the outputs that then vary and to the others."""
+    """`function`, taking only the inputs that vary.
+
+    It returns the outputs that then vary, and the others.
+    """
 
     def varied(some: Leaves) -> tuple[Leaves, Leaves]:
         out = function(fill(some, primals))
@@ -138,5 +141,9 @@ def transposed(function: Function, shapes: Leaves, cotangents: Leaves) -> Leaves
 
 
 def checkpoint(function: Callable[..., Result], **options: object) -> Callable[..., Result]:
-    """`checkify` fails on indexing that lies directly in a `jax.checkpoint`, but not in a `jit`."""
+    """`jax.checkpoint` of the jitted function.
+
+    On JAX 0.12.1, `checkify` fails on indexing that lies directly in a checkpoint, but not in a
+    `jit`.
+    """
     return jax.checkpoint(jax.jit(function), **options)  # type: ignore[arg-type]

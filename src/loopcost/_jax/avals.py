@@ -33,7 +33,7 @@ def is_narrow_float(aval: Any) -> bool:
 
 
 def is_sharded(aval: Any) -> bool:
-    """As far as the type tells, which is on an explicit mesh."""
+    """Whether the type says that the value is sharded, which it does only on an explicit mesh."""
     sharding = getattr(aval, "sharding", None)
     return sharding is not None and any(axis is not None for axis in sharding.spec.partitions)
 
@@ -43,7 +43,7 @@ def counted_as(dimension: int) -> int:
 
 
 def device_bytes(aval: Any) -> int:
-    """The share of one device."""
+    """The bytes that one device holds of a value of this type."""
     if not hasattr(aval, "dtype") or aval.dtype == jax.dtypes.float0:
         return 0
     shape = tuple(map(counted_as, aval.shape))
@@ -87,7 +87,8 @@ def on_host(value: jax.Array) -> bool:
 
 
 def tracing_for_a_cpu() -> bool:
-    """A mesh names the device that it is for, which under `explain` is not one that is here."""
+    """Whether the program that is being traced is for a CPU. Under `explain` it may be for an
+    absent card."""
     if for_a_card.value:
         return False
     if device := jax.sharding.get_abstract_mesh().abstract_device:
@@ -97,7 +98,10 @@ def tracing_for_a_cpu() -> bool:
 
 
 def zeros(aval: Any) -> jax.Array:
-    """On the current mesh. A value on none could not be batched along one of its axes."""
+    """Zeros of a type, on the current mesh.
+
+    Zeros on no mesh could not be batched along one of its axes.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if aval.sharding.mesh.empty and not mesh.empty:
         aval = aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
@@ -105,7 +109,7 @@ def zeros(aval: Any) -> jax.Array:
 
 
 def zero_cotangent(value: jax.Array) -> jax.Array:
-    """Its type is not the value's own when that is sharded as `reduced` or `unreduced`."""
+    """A zero cotangent for a value. Its type differs if the value is `reduced` or `unreduced`."""
     return zeros(jax.typeof(value).to_ct_aval())
 
 

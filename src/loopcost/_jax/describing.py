@@ -23,7 +23,8 @@ def short(content: bytes) -> str:
 class Describer:
     def __init__(self) -> None:
         self.seen: dict[int, tuple[object, str]] = {}
-        """A written-out loop calls one jaxpr many times. Each is held, so its id stays its own."""
+        """The text of each jaxpr by its id, since a written-out loop calls one many times. Each
+        jaxpr is held too, so that its id stays its own."""
 
     def describe(self, value: object) -> str:
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):

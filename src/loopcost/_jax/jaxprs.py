@@ -24,7 +24,7 @@ def opened(jaxpr: Any) -> tuple[core.Jaxpr, Leaves]:
 
 @contextmanager
 def place_of(eqn: core.JaxprEqn) -> Iterator[None]:
-    """The names, source lines and mesh that an equation was traced with."""
+    """A context with the names, source lines and mesh that an equation was traced with."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
@@ -45,12 +45,12 @@ def in_its_precision(eqn: core.JaxprEqn) -> AbstractContextManager[object]:
 
 
 def is_concrete(value: object) -> bool:
-    """Whether it has a value now, as it has outside `jit` even under `jax.grad`."""
+    """Whether a value is known now, as it is outside `jit` even under `jax.grad`."""
     return not isinstance(value, jax.core.Tracer) or value.to_concrete_value() is not None
 
 
 def operation_of(eqn: core.JaxprEqn) -> Hashable:
-    """What it does to its operands, as a key that equal operations share."""
+    """A key that is equal for equations that do the same to their operands."""
     return eqn.primitive, tuple(eqn.params.items())
 
 
@@ -89,7 +89,10 @@ def retraced(function: Callable[..., Leaves], like: core.ClosedJaxpr) -> core.Cl
 
 
 def pruned(jaxpr: core.Jaxpr, wanted: Mask | None = None) -> core.Jaxpr:
-    """The same inputs, and only the work that the `wanted` outputs need. By default, all are."""
+    """A jaxpr with the same inputs, and only the work that the `wanted` outputs need.
+
+    By default that is all of them.
+    """
     wanted = [True] * len(jaxpr.outvars) if wanted is None else wanted
     return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
 
@@ -106,12 +109,15 @@ def inputs_read(jaxpr: core.Jaxpr, wanted: Mask) -> list[bool]:
 
 
 def variables(atoms: Iterable[Atom]) -> list[core.Var]:
-    """Each once, without the literals."""
+    """The variables among these atoms, each once."""
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
-    """JAX's newer primitives, its next checkpoint among them, keep theirs inside an object."""
+    """The jaxprs that an equation holds.
+
+    JAX's high-level primitives keep theirs inside an object.
+    """
     own = getattr(eqn.params.get("_prim"), "params", {})
     traced = [value.jaxpr for value in own.values() if isinstance(value, jax.stages.Traced)]
     found = [*core.jaxprs_in_params(eqn.params), *core.jaxprs_in_params(own), *traced]
@@ -119,7 +125,7 @@ def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
 
 
 def equations(eqns: Sequence[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
-    """These, and those within them at any depth."""
+    """These equations, and those within them at any depth."""
     for eqn in eqns:
         yield eqn
         for inner in inner_jaxprs(eqn):

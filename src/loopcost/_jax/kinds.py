@@ -21,7 +21,8 @@ def _kind(*primitives: core.Primitive | str) -> Kind:
 
 
 def _high_level(*names: str) -> Kind:
-    """JAX's newer primitives share one equation, which holds an object that tells them apart."""
+    """The kind for some of JAX's high-level primitives, which share one equation that holds an
+    object."""
     return lambda eqn: type(eqn.params.get("_prim")).__name__ in names
 
 
@@ -50,7 +51,7 @@ is_opaque = _kind(
     "pure_callback", "ffi_call", "pallas_call", "custom_partitioning", "call_hi_primitive",
     "linear_map", p.custom_lin_p,
 )  # fmt: skip
-"""Whether it does what no jaxpr describes, or differentiates in a way that none does."""
+"""Whether an equation does what no jaxpr describes, or differentiates in a way that none does."""
 _is_elementwise = _kind(
     p.add_p, p.add_jaxvals_p, p.sub_p, p.mul_p, p.div_p, p.neg_p, p.max_p, p.min_p, p.select_n_p,
     p.integer_pow_p, p.square_p, p.tanh_p, p.exp_p, p.log_p, p.logistic_p, p.sin_p, p.cos_p,
@@ -59,7 +60,8 @@ _is_elementwise = _kind(
     p.squeeze_p, p.broadcast_in_dim_p,
 )  # fmt: skip
 runs_a_python_rule = _kind(p.custom_lin_p, "linear_map", "linear_solve")
-"""A backward rule of JAX's or of ours, or a solve by Lineax. Its work is a Python function."""
+"""Whether an equation's work is a Python function that is yet to be traced, as a backward rule's
+is, or a solve's by Lineax."""
 _has_rules_of_its_own = _kind(
     p.custom_jvp_call_p, p.custom_vjp_call_p, p.linear_solve_p, "loopcost_loop"
 )
@@ -69,7 +71,7 @@ _uses_the_devices_generator = _kind(p.rng_bit_generator_p, p.rng_uniform_p)
 
 _SAFE_TO_REPLAY = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect", "ErrorEffect")
 _MOST_IN_A_FUSION = 8
-"""Equations in a jitted function such as `jnp.where` or `jnp.roll`, which XLA fuses as one."""
+"""A jitted function with fewer equations, such as `jnp.where` or `jnp.roll`, is fused as one."""
 
 
 def is_elementwise(eqn: core.JaxprEqn) -> bool:
@@ -81,7 +83,8 @@ def is_elementwise(eqn: core.JaxprEqn) -> bool:
 
 
 def may_be_a_custom_vjp(eqn: core.JaxprEqn) -> bool:
-    """A newer primitive that we do not know may have a rule for reverse mode alone."""
+    """Whether it may have a rule for reverse mode alone, as any unknown high-level primitive
+    may."""
     is_known = is_next_checkpoint(eqn) or _high_level("CheckpointName")(eqn)
     return _is_custom_vjp(eqn) and not is_known
 
@@ -120,7 +123,8 @@ def is_choice_of_platform(eqn: core.JaxprEqn) -> bool:
 
 
 def uses_rbg(eqn: core.JaxprEqn) -> bool:
-    """Under `vmap`, this generator draws every element's numbers from the first one's key."""
+    """Whether it uses the `rbg` generator, which under `vmap` draws all from the first element's
+    key."""
     has_such_a_key = any("rbg" in str(getattr(var.aval, "dtype", "")) for var in eqn.invars)
     return has_such_a_key or _uses_the_devices_generator(eqn)
 
@@ -142,7 +146,8 @@ def axes_summed_over(jaxpr: core.Jaxpr) -> frozenset[str]:
 
 
 def may_have_checkpoints(body: core.ClosedJaxpr) -> bool:
-    """An inner loop may be one of ours, whose checkpoints only show once it is differentiated."""
+    """Whether a body has a checkpoint, or a loop that may be ours and get some once it is
+    differentiated."""
     return holds(is_any_checkpoint, body) or holds(is_loop, body)
 
 
@@ -163,7 +168,7 @@ def has_collectives(body: core.ClosedJaxpr) -> bool:
 
 
 def unrepeatable(*closed: core.ClosedJaxpr | core.JaxprEqn) -> str | None:
-    """An effect that must not happen twice, in words. A jaxpr has those of all that it calls."""
+    """In words, an effect of these that must not happen twice. None if all can be replayed."""
     # A ref that only a backward rule writes to shows as no effect yet.
     if any(isinstance(aval, jax.ref.AbstractRef) for part in closed for aval in _inputs(part)):
         return "a ref"

@@ -16,7 +16,7 @@ from loopcost._jax.leaves import Leaves, fill, keep_only
 from loopcost._jax.vmap import Axes, Vmap, define_batching
 
 Map = Callable[[Leaves, Leaves], Leaves]
-"""From what was saved, and the values to map. It must close over no array."""
+"""A map takes what was saved, and the values to map. It must close over no array."""
 
 _linear = core.Primitive("linear_map")
 _linear.multiple_results = True
@@ -26,9 +26,10 @@ class Operands(NamedTuple):
     saved: Leaves
     inputs: Leaves
     outputs: Leaves
-    """These two are never read. They tell which tangents `vmap` should batch."""
+    """The loop's own inputs and outputs are never read. They tell which tangents `vmap` should
+    batch."""
     tangents: Leaves
-    """One for each of `inputs`."""
+    """There is a tangent for each of `inputs`."""
 
 
 class _Rules(NamedTuple):

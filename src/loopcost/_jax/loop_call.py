@@ -37,7 +37,7 @@ _call = _LoopCall("loopcost_loop")
 
 
 def call(loop: Callee, operands: Leaves) -> Leaves:
-    """To be traced under `jit`."""
+    """Bind a loop as one equation. It must be called under `jit`."""
     traced = jax.make_jaxpr(lambda *operands: loop.differentiable(list(operands)))(*operands)
     return list(_call.bind(*operands, jaxpr=traced, loop=loop))
 
@@ -59,7 +59,7 @@ def _jvp(
 
 
 def _transpose(cotangents: Leaves, *args: Any, jaxpr: core.ClosedJaxpr, loop: Callee) -> Leaves:
-    """For `jax.linear_transpose` of a scan that is linear. A gradient never comes here."""
+    """Transpose a linear scan, for `jax.linear_transpose`. A gradient never comes here."""
     is_linear = [ad.is_undefined_primal(arg) for arg in args]
     shapes = [avals.shaped_like(arg.aval) for arg in compress(args, is_linear)]
 

@@ -58,7 +58,11 @@ class _Mark(core.Primitive):
         return list(super().bind(*args, **params))
 
     def is_high(self, *operands: jax.core.AbstractValue, **_: object) -> bool:
-        """Its lowering traces its jaxpr again, so JAX need not first expand what that holds."""
+        """Whether JAX must expand it before lowering.
+
+        A high-level primitive inside it is no reason, since its own lowering traces its jaxpr
+        again.
+        """
         return any(map(avals.is_high_level, operands))
 
     def to_lojax(self, *args: jax.Array, call_jaxpr: core.ClosedJaxpr, marker: Marker) -> Leaves:

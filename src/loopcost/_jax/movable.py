@@ -13,12 +13,15 @@ _STAYS = (
     kinds.is_cond, kinds.is_while, kinds.is_shard_map, kinds.is_opaque, kinds.uses_rbg,
     kinds.may_be_a_custom_vjp,
 )  # fmt: skip
-"""Moved, these may do other work or draw other numbers. A backward rule need not be linear, so it
-must see each step's cotangent, and not their sum."""
+"""The kinds of equation that stay in a loop. Moved, they may do other work or draw other numbers. A
+backward rule need not be linear, so it must see each step's cotangent, and not their sum."""
 
 
 def is_movable(eqn: core.JaxprEqn, fixed: Container[core.Var]) -> bool:
-    """`fixed` are the values that are the same at every step."""
+    """Whether an equation may run outside its loop, for many steps at once.
+
+    `fixed` are the values that are the same at every step.
+    """
     within = list(jaxprs.equations([eqn]))
     if any(inner.effects or any(kind(inner) for kind in _STAYS) for inner in within):
         return False
@@ -42,7 +45,10 @@ def _narrows(eqn: core.JaxprEqn) -> bool:
 
 
 def _has_a_batching_rule(eqn: core.JaxprEqn, fixed: Container[core.Var]) -> bool:
-    """Found by trying, since a rule may take only some combinations of batched operands."""
+    """Whether `vmap` takes an equation.
+
+    It is tried, since a rule may take only some batched operands.
+    """
     reads = jaxprs.variables(eqn.invars)
 
     def one(*values: jax.Array) -> Leaves:

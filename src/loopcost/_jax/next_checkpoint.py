@@ -21,7 +21,7 @@ def jvp(
     operands: Leaves,
     tangents: Leaves,
 ) -> tuple[Leaves, Leaves]:
-    """The outputs, and their tangents, with None for a zero.
+    """A checkpointed loop's outputs and their tangents, with None for a zero.
 
     `checkpointed` takes the operands that vary, and returns the outputs that do, and then all of
     them. `plain` computes the same from all the operands, and closes over no array.

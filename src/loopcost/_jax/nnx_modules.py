@@ -40,7 +40,8 @@ class Modules:
         }
 
     def _is_module(self, node: object) -> bool:
-        """Or a variable of a split one, which `nnx.merge` would put into a module as it is."""
+        """Whether it is a module, or a variable of a split one, which `nnx.merge` would use without
+        a copy."""
         kinds = (self.nnx.Module, self.nnx.Rngs, self.nnx.Variable) if self.nnx else ()
         return isinstance(node, kinds)
 

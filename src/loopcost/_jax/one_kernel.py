@@ -2,7 +2,8 @@
 
 Its `SmallWhileLoopHoistingPass` wraps a loop that it accepts in a call with the attribute below.
 Any call with that attribute is compiled as one kernel. Before JAX 0.12.1 it then fails to compile
-if it holds anything that needs the runtime, so only primitives that are known to be safe are listed.
+if it holds anything that needs the runtime, so only primitives known to be safe are listed.
+What a loop costs outside a kernel is in https://github.com/jax-ml/jax/issues/36799.
 """
 
 import math
@@ -21,8 +22,8 @@ ATTRIBUTE = "xla_cpu_small_call"
 
 _ON_ELEMENTS = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type bitcast_convert_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
+    convert_element_type bitcast_convert_type cos cosh digamma div eq erf erf_inv erfc exp exp2
+    expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
     nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
 """
@@ -59,7 +60,7 @@ def fits_in_a_kernel(eqn: core.JaxprEqn) -> bool:
 
 
 def elements_touched(eqn: core.JaxprEqn) -> int:
-    """The size of its largest array. Indexing a large array counts only the part that is indexed."""
+    """The size of an equation's largest array. Of one that is indexed, only the part counts."""
     atoms = [*eqn.invars, *eqn.outvars]
     if eqn.primitive.name in _READ_A_PART:
         atoms = atoms[1:]

@@ -14,14 +14,15 @@ from loopcost._jax import jaxprs
 
 MOST_TRIPS = 20_000
 Value = np.ndarray | None
-"""None for what depends on data."""
+"""An integer's value, or None if that depends on data."""
 
 
 class Trips(NamedTuple):
     longest: int | None
-    """None if a bound depends on data."""
+    """The trips of the kernel's longest loop, or None if a bound depends on data."""
     program: tuple[int, ...] = ()
-    """The last of the grid, if the bounds depend on which it is."""
+    """The program that was counted, which is the grid's last. It is empty if all take the same
+    trips."""
 
 
 def is_kernel(eqn: core.JaxprEqn) -> bool:

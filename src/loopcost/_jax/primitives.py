@@ -18,7 +18,7 @@ from loopcost._jax.vmap import define_batching
 
 
 def _primitive(name: str, compute: Callable[..., jax.Array]) -> core.Primitive:
-    """One whose result has the type of its only operand."""
+    """A new primitive, whose result has the type of its only operand."""
     primitive = core.Primitive(name)
     primitive.def_abstract_eval(lambda aval, **_: aval)
     primitive.def_impl(compute)
@@ -64,7 +64,9 @@ def any_in_batch(flag: jax.Array) -> jax.Array:
 
 
 def if_batched(flag: jax.Array) -> jax.Array:
-    """`flag`, where it is known to hold for some element of the batch.
+    """`flag` under `vmap`, and True outside it.
+
+    Call it only where the flag holds for some element.
 
     Outside `vmap` that makes it the constant True, and XLA drops whatever selects by it.
     """

@@ -10,7 +10,7 @@ from loopcost._jax.leaves import Leaves
 
 
 def from_transposed(eqn: core.JaxprEqn, args: Leaves, known: Mapping[int, jax.Array]) -> jax.Array:
-    """The same product. `known` has the transposes of some matrices, by the `id` of the matrix."""
+    """A product, computed from the transposes of those operands that `known` has, by their `id`."""
     (left, right), batch = eqn.params["dimension_numbers"]
     args, summed = list(args), [left, right]
     is_plain_product = len(left) == 1 and not batch[0]

@@ -23,7 +23,8 @@ class Rewrite(ABC):
     """A rule for `jaxprs.evaluate`, which rebuilds whatever holds a wanted equation."""
 
     drops_custom_jvps: ClassVar[bool] = False
-    """For a program that is only run, and so has no more need of its derivative rules."""
+    """Whether to inline `custom_jvp` calls, as one may in a program that is never
+    differentiated."""
 
     reaches_backward_passes: ClassVar[bool] = False
     """Whether it also rebuilds a checkpoint's recomputation, and a `lax.platform_dependent`."""
@@ -58,12 +59,12 @@ class Rewrite(ABC):
         inside = jaxprs.inner_jaxprs(eqn) if self.rebuilder(eqn) else []
         return self.wants(eqn) or any(map(self.finds_any, inside))
 
-    def barriers(self, jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    def hiding_places(self, jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         """The equations that it cannot rebuild, and that hide a wanted one."""
         for eqn in jaxpr.eqns:
             inside = jaxprs.inner_jaxprs(eqn)
             if self.rebuilder(eqn):
-                yield from (found for inner in inside for found in self.barriers(inner))
+                yield from (found for inner in inside for found in self.hiding_places(inner))
             elif kinds.holds(self.wants, *inside):
                 yield eqn
 
@@ -118,7 +119,7 @@ class Rewrite(ABC):
         return lax.while_loop(*loop.as_functions(args, self))
 
     def _inline_jit(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        """As XLA would do."""
+        """Put a jitted function's equations in its place, as XLA would, and keep its shardings."""
 
         def constrained(values: Leaves, side: str) -> Leaves:
             wanted = traced.shardings(eqn).get(side, [None] * len(values))
@@ -146,7 +147,8 @@ class Rewrite(ABC):
         return jax.checkpoint(function, policy=old.policy, prevent_cse=old.prevent_cse)(*args)
 
     def _rebuild_recomputation(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        """A checkpoint in a backward pass. Only that kind has the barrier that stops a merge."""
+        """Rebuild a checkpoint in a backward pass, which must keep the barrier that stops XLA
+        merging it."""
         options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
         function = jax.checkpoint(self.function(eqn.params["jaxpr"]), **options)
 
@@ -182,6 +184,7 @@ class FinalRewrite(Rewrite):
 
 
 def is_left_alone(eqn: core.JaxprEqn) -> bool:
-    """On purpose: one of our loops, a kernel, a choice of platform, or part of a backward pass."""
+    """Whether it is not rewritten on purpose: one of our loops, a kernel, a choice of platform, or
+    part of a backward pass."""
     is_ours_or_a_kernel = loop_call.callee(eqn) is not None or eqn.primitive.name == "pallas_call"
     return is_ours_or_a_kernel or kinds.is_recomputation(eqn) or kinds.is_choice_of_platform(eqn)

@@ -29,7 +29,7 @@ class TracedScan:
     """All of a scan but its operands. Two calls of one function give equal values."""
 
     body: core.ClosedJaxpr
-    """From (consts, carry, x) to (carry, y)."""
+    """The body takes (consts, carry, x), and returns (carry, y)."""
     consts: int
     carries: int
     length: int
@@ -86,14 +86,14 @@ class TracedWhile:
         )
 
     def bind(self, operands: Leaves) -> Leaves:
-        """JAX's own loop, with its operands in the same order."""
+        """Run JAX's own loop on these operands."""
         counts = {"cond_nconsts": self.cond_consts, "body_nconsts": self.body_consts}
         return list(while_p.bind(*operands, cond_jaxpr=self.cond, body_jaxpr=self.body, **counts))
 
     def as_functions(
         self, operands: Leaves, rule: Rule = jaxprs.bind
     ) -> tuple[Callable, Callable, Leaves]:
-        """The arguments of `lax.while_loop`."""
+        """The `cond`, `body` and `init` that `lax.while_loop` would take for this loop."""
         of_cond, of_body, init = self.split(operands)
         return (
             lambda carry: jaxprs.evaluate(self.cond, [*of_cond, *carry], rule)[0],
@@ -102,7 +102,8 @@ class TracedWhile:
         )
 
     def as_a_scan(self) -> TracedScan:
-        """Of a few steps of the body, for the one analysis of a step."""
+        """A scan of two steps of this body, so that the analysis of a scan's step serves here
+        too."""
         return TracedScan(self.body, self.body_consts, len(self.body.out_avals), 2, False)
 
     @property
@@ -139,7 +140,7 @@ class TracedWhile:
 
 @dataclass(frozen=True)
 class TracedCheckpoint:
-    """Of either of JAX's two implementations."""
+    """A call of `jax.checkpoint`, in either of JAX's two implementations."""
 
     jaxpr: core.Jaxpr | core.ClosedJaxpr
     policy: Callable[..., bool] | None
@@ -147,7 +148,10 @@ class TracedCheckpoint:
 
     @classmethod
     def of(cls, eqn: core.JaxprEqn) -> "TracedCheckpoint | None":
-        """None for anything else, and for one in a backward pass, whose barrier must stay."""
+        """The checkpoint that an equation is.
+
+        None for any other, and for one in a backward pass, whose barrier must stay.
+        """
         if kinds.is_next_checkpoint(eqn):
             params = eqn.params["_prim"].params
         elif kinds.is_checkpoint(eqn) and not eqn.params["differentiated"]:
@@ -213,7 +217,8 @@ def intercepted(loop: Callable[[], T], instead: Rule) -> T:
 def intercepted_under(
     vmap: Vmap, loop: Callable[[Leaves], Leaves], operands: Leaves, axes: Axes, instead: Rule
 ) -> tuple[Leaves, Axes]:
-    """The same, for a batching rule: JAX batches its own loop, and `instead` runs the result."""
+    """As `intercepted`, in a batching rule: JAX batches its own loop, and `instead` runs the
+    result."""
     out_axes: list[int | None] = []
 
     def batched() -> Leaves:

@@ -3,16 +3,17 @@
 import jax
 
 BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
-"""Before, the CPU back end merged a recomputation with its original in spite of a barrier."""
+"""Before JAX 0.11, the CPU back end merged a recomputation with its original despite a barrier."""
 
 INLINES_ONLY_WHEN_STAGING = jax.__version_info__ >= (0, 11)
-"""Before, an eager gradient inlined `jit(inline=True)` too, and so compiled on every call."""
+"""Before JAX 0.11, an eager gradient inlined `jit(inline=True)`, and so compiled on every call."""
 
 LOOPS_BECOME_ONE_KERNEL = jax.__version_info__ >= (0, 12, 1)
-"""Before, XLA made one CPU kernel of a loop only if a step touched under 1 KiB, and had no scatter."""
+"""Before JAX 0.12.1, XLA made one CPU kernel of a loop only if a step touched under 1 KiB, and had
+no scatter."""
 
 STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
-"""Before, the derivative of a scan saved a value that is the same at every step only once."""
+"""Before JAX 0.12.2, a scan's derivative saved a value that is the same at every step only once."""
 
 
 def has_next_checkpoint() -> bool:

@@ -29,7 +29,10 @@ class Vmap:
     def apply(
         self, function: Callable[[Leaves], Leaves], args: Leaves, axes: Axes
     ) -> tuple[Leaves, Axes]:
-        """As a batching rule returns. An output that the whole batch shares stays unbatched."""
+        """The batched outputs of `function` and their axes, as a batching rule returns them.
+
+        An output that the whole batch shares stays unbatched.
+        """
         is_batched: list[bool] = []
 
         def sorted_out(args: Leaves) -> tuple[Leaves, Leaves]:
@@ -55,7 +58,8 @@ def _are_batched(values: Leaves) -> list[bool]:
 
 
 def define_batching(primitive: core.Primitive, rule: Callable[..., tuple[Any, Any]]) -> None:
-    """`rule(vmap, args, axes, **params)`. It is called only if the `vmap` reaches the equation."""
+    """Register `rule(vmap, args, axes, **params)`, which is called only if `vmap` reaches the
+    equation."""
 
     def batch(data: Any, args: Leaves, axes: Axes, **params: Any) -> tuple[Any, Any]:
         effects = getattr(params.get("jaxpr", params.get("call_jaxpr")), "effects", ())

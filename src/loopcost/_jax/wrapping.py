@@ -53,11 +53,11 @@ def rewritten(
     function: Callable[Arguments, Output],
     front: str,
     rule_for: Callable[[core.Jaxpr], Rule],
-    shortfall: Callable[[core.Jaxpr, str], str | None],
+    why_not_rewritten: Callable[[core.Jaxpr, str], str | None],
 ) -> Callable[Arguments, Output]:
     """`function`, evaluated by a rule, on behalf of the public function that is named `front`.
 
-    `shortfall(jaxpr, name)` says what the user should be warned of, if anything.
+    `why_not_rewritten(jaxpr, name)` says what the user should be warned of, if anything.
     """
     name = getattr(function, "__name__", type(function).__name__)
     compiled = _CompiledOnce()
@@ -66,7 +66,7 @@ def rewritten(
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
         modules = Modules((args, kwargs))
         traced, rebuild = _trace(functools.partial(modules.call, function), front)
-        if problem := shortfall(traced.jaxpr, name):
+        if problem := why_not_rewritten(traced.jaxpr, name):
             warnings.warn(f"loopcost.{front} {problem}", stacklevel=2)
         # Outputs that the function drops then count against no limit.
         jaxpr, consts = jaxprs.opened(traced)

@@ -25,9 +25,10 @@ class Card:
     half_results_per_cycle: int
     float_results_per_cycle: int
     conversions_per_cycle: int
-    """NVIDIA's figure for compute capability 8.6, assumed to hold for the others."""
+    """Conversions between types in a cycle. It is NVIDIA's figure for compute capability 8.6, and
+    is assumed to hold for the others."""
     tensor_tflops: float
-    """Dense products of 16-bit floats, summed in 32 bits, for the whole card."""
+    """The whole card's rate for dense products of 16-bit floats, summed in 32 bits."""
     source: str
 
     @property
@@ -36,7 +37,7 @@ class Card:
 
     @property
     def is_for_data_centres(self) -> bool:
-        """Only these parts have more than a token float64 unit."""
+        """Whether it is a data-centre part. Only those have more than a token float64 unit."""
         return self.capability in ((8, 0), (9, 0))
 
     @property
@@ -113,7 +114,7 @@ CARDS = {
 
 
 def card_named(name: str) -> Card:
-    """By its name as people type it, such as "h100" or "NVIDIA GeForce RTX 4090"."""
+    """The card with this name as people type it, such as "h100" or "NVIDIA GeForce RTX 4090"."""
     if card := card_of(re.sub(r"(?i)rtx(?=\w)", "RTX ", str(name))):
         return card
     raise ValueError(f"no facts about a card named {name!r}; choose from {', '.join(CARDS)}")

@@ -55,11 +55,12 @@ class Kernel:
     steps: int | None
     """The trips of its longest loop, or 1. None if that depends on data."""
     program: tuple[int, ...] = ()
-    """Where the trips depend on the program, the one that is counted: the last of the grid."""
+    """The program of the grid that is counted, which is the last. It is empty if all take the same
+    trips."""
 
     @cached_property
     def instructions(self) -> dict[str, int] | None:
-        """As executed, by kind. None if that depends on data."""
+        """The instructions that one thread executes, by kind. None if that depends on data."""
         try:
             return count_instructions(self.sass, self.program)
         except ValueError:
@@ -67,12 +68,13 @@ class Kernel:
 
     @property
     def instructions_per_thread(self) -> int | None:
-        """In the whole kernel, so it compares across unrolls."""
+        """The instructions that one thread executes in the whole kernel, which compares across
+        unrolls."""
         return self.instructions["total"] if self.instructions else None
 
     @property
     def instructions_per_step(self) -> float | None:
-        """For a trip of the longest loop, so it grows with `unroll`."""
+        """The instructions in one trip of the longest loop, which grow with `unroll`."""
         return self.instructions["total"] / self.steps if self.instructions and self.steps else None
 
 
@@ -218,7 +220,8 @@ class _Listing(NamedTuple):
 
 
 _LISTINGS: dict[tuple[str, str], _Listing] = {}
-"""Mosaic GPU compiles a kernel once in a process, and so dumps it only once."""
+"""Listings by architecture and jaxpr. Mosaic GPU compiles a kernel once in a process, and so dumps
+it only once."""
 
 
 def _kernel(call: core.JaxprEqn, listing: _Listing) -> Kernel:
@@ -241,7 +244,7 @@ def _listing(card: Card, call: core.JaxprEqn, sharding: jax.NamedSharding) -> _L
 
 @contextmanager
 def _mosaic_dump(folder: str) -> Iterator[None]:
-    """Mosaic GPU has a compiler of its own, which is told through the environment to dump PTX."""
+    """Have Mosaic GPU dump its PTX. It has a compiler of its own, which reads the environment."""
     settings = {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1"}
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)

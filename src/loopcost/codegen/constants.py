@@ -28,7 +28,7 @@ ANY_LIMIT = "any"
 @dataclass(frozen=True)
 class Constants:
     call_s: float
-    """From Python to the card and back, for a call that is waited for."""
+    """The time from Python to the card and back, for a call that is waited for."""
     launch_s: float
     """What the host takes to launch a kernel by itself. The card works in the meantime."""
     graph_launch_s: float
@@ -37,7 +37,8 @@ class Constants:
     bandwidth_share: float
     """The share of the card's rated bandwidth that kernels reach."""
     arithmetic_share: float
-    """The same for its rates of products and of other instructions."""
+    """The share of the card's rated arithmetic that kernels reach, in products and other
+    instructions."""
     wait_s: float = 10e-6
     """A round trip to the host, to decide a branch or whether a loop goes on.
 
@@ -45,7 +46,7 @@ class Constants:
     loops of jax-ml/jax#30245 differ by a wait and a launch, and by 7 µs a step.
     """
     measured: frozenset[str] = frozenset()
-    """The names of those that were measured on this kind of card, and not fitted."""
+    """The names of the constants that were measured on this kind of card, and not fitted."""
 
     def with_measured(self, card: Card, found: Mapping[str, float]) -> "Constants":
         measured = as_shares(card, found)
@@ -97,6 +98,7 @@ def errors() -> Errors:
 
 @cache
 def for_card(card: Card) -> Constants:
-    """With what the published runs measured on this kind of card."""
+    """The fitted constants, replaced by any that the published runs measured on this kind of
+    card."""
     measured = json.loads(shipped.CONSTANTS.read_bytes()).get(card.name, {})
     return fitted().with_measured(card, measured)

@@ -41,7 +41,7 @@ _CUSTOM_CALLS = {
     "TopK": "a top_k",
 }
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "c64": "complex64", "c128": "complex64"}
-"""Those that XLA multiplies otherwise than float32."""
+"""The element types that XLA multiplies otherwise than float32, and a JAX type like each."""
 
 
 class Obstacle(NamedTuple):
@@ -58,12 +58,16 @@ class Loop(NamedTuple):
     trips: int | None
     one_kernel: bool
     obstacles: tuple[Obstacle, ...]
-    """If there is none and the loop is not one kernel, its step touches too much memory."""
+    """What keeps it out of one kernel. If nothing does and it is still out, its step is too
+    large."""
     scopes: str
 
 
 def loops(module: Module) -> list[Loop]:
-    """Outermost first. Those inside one kernel are part of it, and are not listed."""
+    """A module's loops, outermost first.
+
+    Those inside one kernel are part of it, and are not listed.
+    """
     names: Counter[str] = Counter()
 
     def walk(computation: str, depth: int, one_kernel: bool) -> Iterator[Loop]:
@@ -107,7 +111,7 @@ def _obstacle(module: Module, op: Operation, around: Computation) -> str | None:
 
 
 def _product(op: Operation, around: Computation) -> tuple[str, tuple[int, int, int]]:
-    """Its type, and its rows, the size that is summed, and its columns."""
+    """A product's type, and its rows, the size that is summed, and its columns."""
     kind, left = around[op.operands[0]].arrays[0]
     batch, summed = (
         math.prod(left[axis] for axis in numbers(op.find(rf"lhs_{name}_dims=\{{(.*?)\}}")))
@@ -119,7 +123,10 @@ def _product(op: Operation, around: Computation) -> tuple[str, tuple[int, int, i
 
 @cache
 def _stays_in_a_kernel(dtype: str, sizes: tuple[int, int, int]) -> bool:
-    """Which products go to a library differs between versions of XLA, so ask this one."""
+    """Whether XLA keeps such a product in a loop's kernel.
+
+    That differs between versions, so it is tried.
+    """
     rows, summed, columns = sizes
 
     def loop(left: jax.Array, right: jax.Array, trips: jax.Array) -> jax.Array:

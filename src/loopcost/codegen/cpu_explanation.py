@@ -31,7 +31,7 @@ LARGER_LIMIT = (
 
 @dataclass(frozen=True, repr=False)
 class CpuExplanation:
-    """All of it is compiled, for this machine's CPU. No time is predicted."""
+    """Which loops are one kernel, as compiled for this machine's CPU. No time is predicted."""
 
     hlo: str
     forecasts: Sequence[Forecast]
@@ -45,7 +45,10 @@ class CpuExplanation:
         return cpu.loops(Module(self.hlo))
 
     def _forecast(self, loop: cpu.Loop) -> Forecast | None:
-        """None for a loop that JAX or XLA made by itself, outside any of the function's own."""
+        """What `fuse` would do with a loop.
+
+        None if it is one kernel, or if JAX or XLA made it by itself.
+        """
         numbers = re.findall(rf"{forecast.SCOPE}(\d+)", loop.scopes)
         return self.forecasts[int(numbers[-1])] if numbers and not loop.one_kernel else None
 

@@ -31,18 +31,22 @@ def require_trips(trips: Trips) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Counts are compiled, and `seconds` is predicted. All are None while any trips are unknown."""
+    """What one call does on a card.
+
+    Its counts are compiled, and `seconds` is predicted. All are None while any loop's trips are
+    unknown.
+    """
 
     card: Card
     hlo: str
     temp_bytes: int
     total_bytes: int
-    """Arguments, outputs and temporaries."""
+    """The bytes of the arguments, outputs and temporaries together."""
     trace_s: float
     compile_s: float
     kernels: list[Kernel] = field(default_factory=list)
     devices: int = 1
-    """With more, every figure is one device's share."""
+    """How many devices it was compiled for. Every figure is one device's share."""
     trips: Trips = None
     known_constants: Constants | None = None
     xla_flags: str = ""

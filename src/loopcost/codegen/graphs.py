@@ -35,7 +35,7 @@ def fewest_under(xla_flags: str) -> float:
 
 
 def _thunks(module: Module, computation: str) -> list[Operation]:
-    """Those of its operations that XLA's runtime does something for, in order."""
+    """The operations of a computation that XLA's runtime does something for, in order."""
     operations = module.computations[computation].values()
     return [
         op for op in operations if op.opcode not in _FREE and "AllocateBuffer" not in op.attributes
@@ -51,7 +51,10 @@ def _can_be_held(module: Module, op: Operation) -> bool:
 
 
 def passes_over(module: Module, op: Operation) -> bool:
-    """XLA looks for graphs only inside what it cannot hold, even if it leaves this one out."""
+    """Whether XLA makes no graph inside a loop or a branch.
+
+    It looks inside only those that a graph could not hold, even if it leaves this one out of any.
+    """
     return _can_be_held(module, op)
 
 

@@ -86,7 +86,7 @@ class Operation:
 
 
 Computation = dict[str, Operation]
-"""Its result comes last."""
+"""A computation's operations by name. Its result comes last."""
 
 
 class Module:

@@ -15,7 +15,7 @@ class Routine(NamedTuple):
     in_32_bits: int
     in_64_bits: int
     doubles: int
-    """How many of those for 64 bits are float64 arithmetic, which has a slower unit of its own."""
+    """How many of the instructions for 64 bits are float64 arithmetic, which has a slower unit."""
 
 
 ROUTINES = {
@@ -48,7 +48,8 @@ _OF_ANY_UNIT = frozenset({
     "select", "convert", "and", "or", "xor", "not", "shift-left", "shift-right-logical",
     "shift-right-arithmetic", "is-finite", "sign", "popcnt", "count-leading-zeros",
 })  # fmt: skip
-"""Negating and `abs` are not here, for they only mark an operand of the next instruction."""
+"""Operations that any unit can do. Negating and `abs` only mark an operand of the next
+instruction."""
 _JOINS = {"multiply": ("add", "subtract"), "shift-left": ("or",), "shift-right-logical": ("or",)}
 
 

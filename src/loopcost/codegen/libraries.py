@@ -9,12 +9,12 @@ from loopcost.codegen.hlo import Computation, Operation, numbers
 
 SOLVERS = ("cusolver_", "__cublas$triangularSolve")
 KERNELS_OF_A_SOLVER = 2
-"""At the least, one prepares its pointers or its workspace, and another does the work."""
+"""A solver launches at least two kernels: one prepares its workspace, and another does the work."""
 ONLY_MOVE_DATA = ("cu_lu_pivots_to_permutation",)
 LONGEST_SORT_IN_A_BLOCK = 1 << 14
 """Longer rows are left to CUB's radix sort, which makes a pass for each byte of a key."""
 INSTRUCTIONS_AN_EXCHANGE = 6
-"""Two loads, a comparison, a choice and two stores."""
+"""One exchange of a sort takes two loads, a comparison, a choice and two stores."""
 
 
 def _real_flops(op: Operation, around: Computation) -> float | None:

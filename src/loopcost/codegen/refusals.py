@@ -34,7 +34,10 @@ def require_no_callback(eqns: Sequence[core.JaxprEqn]) -> None:
 
 @contextmanager
 def of_cudnn() -> Iterator[None]:
-    """JAX asks the installed cuDNN and the card about attention, while it traces and compiles."""
+    """Turn cuDNN's failure into a refusal.
+
+    JAX asks the installed cuDNN and the card about attention, while it traces and compiles.
+    """
     try:
         yield
     except (SystemError, RuntimeError) as error:
@@ -49,7 +52,8 @@ def of_cudnn() -> Iterator[None]:
 
 
 def require_instructions(card: Card, calls: Sequence[core.JaxprEqn], module: str) -> None:
-    """LLVM ends the process if Mosaic GPU hands it instructions that the card does not have."""
+    """Refuse a Mosaic GPU kernel with instructions that the card lacks, on which LLVM ends the
+    process."""
     if "mosaic_gpu" not in module:
         return
     is_present = jax.devices()[0].device_kind == card.pallas_name

@@ -110,7 +110,10 @@ class _Registers:
 
 
 def _halves(high: str, low: str) -> int | None:
-    """The word whose halves, read as float16, are these numbers. A NaN's bits are not printed."""
+    """The 32-bit word whose halves, read as float16, are these numbers.
+
+    A NaN's bits are not printed.
+    """
     if "NAN" in high + low:
         return None
     return int.from_bytes(struct.pack(">2e", float(high), float(low)))

@@ -7,7 +7,8 @@ from pathlib import Path
 import jax
 
 _DUMPS = ("*thunk_sequence_after_thunk_passes*", "*thunk_sequence.txt")
-"""The sequence once graphs have been made, as newer and as older versions of XLA name it."""
+"""The files that hold the sequence once graphs have been made, in newer and in older versions of
+XLA."""
 _OUTERMOST_LOOP = re.compile(r"^\d+: kWhile\b", re.MULTILINE)
 
 

@@ -16,7 +16,7 @@ from loopcost.codegen.work import Work
 @dataclass(frozen=True)
 class Cost:
     launches: float = 0
-    """Kernels, whether launched by themselves or in a graph."""
+    """The kernels executed, whether launched by themselves or in a graph."""
     in_graphs: float = 0
     graph_launches: float = 0
     host_waits: float = 0
@@ -25,7 +25,7 @@ class Cost:
     bytes_copied: float = 0
     """The part of `bytes_moved` that is plain copies."""
     kernels: Mapping[RatedKernel, float] = field(default_factory=dict)
-    """How often each runs."""
+    """How often each kernel runs."""
 
     @property
     def kernel_table(self) -> KernelTable:
@@ -52,15 +52,15 @@ class Part:
     kind: str
     depth: int
     trips: float | None
-    """Each time that it is reached, on average. None where only running it would tell."""
+    """Its mean trips each time that it is reached. None where only running it would tell."""
     per_trip: Cost | None
-    """With the parts inside it. None if their trips are unknown."""
+    """The cost of one trip, with the parts inside it. None if their trips are unknown."""
 
 
 class _Place(NamedTuple):
     depth: int
     reached: float | None
-    """How often in one call."""
+    """How often it is reached in one call."""
     in_a_graph: bool = False
     is_passed_over: bool = False
 

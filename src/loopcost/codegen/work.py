@@ -29,7 +29,8 @@ class Work:
     products: Counter[str] = field(default_factory=Counter)
     """The operations of matrix products and of factorisations, by their element type."""
     other_flops: int = 0
-    """One for each operation on a float, as FLOPs are usually counted, even for a logarithm."""
+    """The other arithmetic, counted as FLOPs usually are: one for each operation, even for a
+    logarithm."""
     instructions: Counter[str] = field(default_factory=Counter)
     """What all but the products really execute, by unit, as `instructions.py` counts it."""
     uncounted: set[str] = field(default_factory=set)

@@ -2,8 +2,9 @@
 
 An element that has stopped is still stepped, and its result thrown away. A step from its final
 state may have an infinite derivative, as `sqrt(x - 1)` has at 1. Even a zero cotangent turns that
-into NaN, which reaches the gradient of a shared weight. So the derivative is taken at a stand-in: a
-state from which a step really was taken. No result of a stand-in is ever kept.
+into NaN (https://github.com/jax-ml/jax/issues/20601), which reaches the gradient of a shared
+weight. So the derivative is taken at a stand-in: a state from which a step really was taken. No
+result of a stand-in is ever kept.
 """
 
 from collections.abc import Callable
@@ -22,13 +23,16 @@ WhileLoop = Callable[..., object]
 
 
 def _where(going: jax.Array, new: jax.Array, old: jax.Array | float, axis: int = 0) -> jax.Array:
-    """`going` has the axes of the batch, which in the others begin at `axis`."""
+    """`new` for the elements that are going, and `old` for the others.
+
+    The axes of the batch, which are all that `going` has, begin at `axis`.
+    """
     after = jnp.ndim(new) - axis - going.ndim
     return jnp.where(lax.expand_dims(going, [*range(axis), *range(-after, 0)]), new, old)
 
 
 def _borrowing(going: jax.Array, value: jax.Array, axis: int = 0) -> jax.Array:
-    """`value`, in which each element that has stopped has that of one that is going."""
+    """`value`, with each stopped element's part replaced by that of an element that is going."""
     if going.size == 0:
         return value
     lent = lax.stop_gradient(value)
@@ -39,7 +43,10 @@ def _borrowing(going: jax.Array, value: jax.Array, axis: int = 0) -> jax.Array:
 
 @jax.custom_jvp
 def _unless_differentiated(value: jax.Array, otherwise: jax.Array) -> jax.Array:
-    """They agree for the elements that are going. XLA computes only the one that is used."""
+    """`value` in a plain run, and `otherwise` under a derivative.
+
+    XLA computes only the one in use.
+    """
     return value
 
 
@@ -66,8 +73,11 @@ def _going(loop: TracedWhile, of_cond: Leaves, carry: Leaves) -> jax.Array:
 
 
 def can_use_stand_ins(unbatched: TracedWhile) -> bool:
-    """A collective or an `rbg` key would let one reach the other elements, and an effect show it.
-    A backward rule need not take a zero cotangent to zero."""
+    """Whether a stopped element may be stepped from a stand-in unnoticed.
+
+    A collective or an `rbg` key would let the stand-in reach the other elements, and an effect
+    would show it. A `custom_vjp` need not take a zero cotangent to zero.
+    """
     obstacles = kinds.uses_rbg, kinds.may_be_a_custom_vjp
     body = unbatched.body
     return not body.effects and not any(kinds.holds(kind, body) for kind in obstacles)
@@ -76,7 +86,10 @@ def can_use_stand_ins(unbatched: TracedWhile) -> bool:
 def with_known_axes(
     while_loop: WhileLoop, loop: TracedWhile, operands: Leaves, axes: Axes
 ) -> Leaves:
-    """For a loop of ours. A stopped element borrows the carry and the constants of one going."""
+    """Run a batched loop whose batch axes are known, because `vmap` met one of our loops.
+
+    A stopped element borrows the carry and the constants of one that is going.
+    """
     (of_cond, consts, init), const_axes = loop.split(operands), loop.split(axes).of_body
 
     def step(carry: Leaves) -> Leaves:
@@ -89,7 +102,7 @@ def with_known_axes(
 
 
 def _equal_where(going: jax.Array, some: Leaves, others: Leaves) -> jax.Array:
-    """A NaN counts as equal to a NaN."""
+    """Whether two lists of arrays are equal in the going elements. A NaN equals a NaN."""
     pairs = zip(some, others, strict=True)
     is_same = [_where(going, (a == b) | ((a != a) & (b != b)), True) for a, b in pairs]
     return jnp.stack([flags.all() for flags in is_same]).all()
@@ -115,7 +128,9 @@ def _change_only_the_stopped(
 def _for_elements_that_take_no_step(
     loop: TracedWhile, going: jax.Array, consts: Leaves, init: Leaves
 ) -> tuple[Leaves, Leaves] | None:
-    """The constants that such elements borrow, and the same with NaN where anything is borrowed.
+    """Two versions of the body's constants, for elements that stop before their first step.
+
+    In one such elements borrow from a going element, and in the other they hold NaN.
 
     A padded row's own constants may make the step's derivative infinite, as x = 0 does that of
     `sqrt(w * x)`. An axis is taken for the batch's if what is put in those elements' places along
@@ -151,7 +166,8 @@ def _for_elements_that_take_no_step(
 
 
 def with_unknown_axes(while_loop: WhileLoop, loop: TracedWhile, operands: Leaves) -> Leaves:
-    """For a loop that was batched before we saw it. Nothing tells which of its constants are.
+    """Run a loop that `vmap` batched before we saw it, so that nothing tells which constants it
+    batched.
 
     So an element stands in for itself, with the carry that its last step started from. One that
     takes no step borrows a first carry, and those constants that prove to be batched.

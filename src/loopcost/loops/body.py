@@ -20,7 +20,7 @@ from loopcost._jax.leaves import Leaves
 from loopcost._jax.traced import TracedScan
 
 LARGE_WEIGHT_BYTES = 16 << 10
-"""With only smaller weights, one slow kernel for all their gradients beats many quick ones."""
+"""Below this size, one slow kernel for all the weights' gradients beats many quick ones."""
 
 
 class State(NamedTuple):
@@ -29,7 +29,7 @@ class State(NamedTuple):
     position: jax.Array
     carry: Leaves
     grad_accumulators: Leaves
-    """Those of `Body.inputs` that are differentiated. Steps use their derivatives and never their
+    """The inputs of the body that are differentiated. Steps use their derivatives and never their
     values, so no checkpoint stores them. In the backward pass they are the gradients so far."""
 
 
@@ -48,13 +48,20 @@ def barrier(leaves: Leaves, least_rank: int = 1) -> Leaves:
 
 
 def has_a_large_weight(consts: Leaves) -> bool:
-    """Then XLA's CPU back end must not merge the outer products that several written-out steps
-    add to its gradient, for it fails to vectorize the one kernel that it makes of them."""
+    """Whether the sums into a weight's gradient need barriers between steps.
+
+    The CPU back end of JAX 0.12.1 would else merge the outer products of several written-out steps, and fail to
+    vectorize that kernel.
+    """
     return any(avals.device_bytes(jax.typeof(weight)) >= LARGE_WEIGHT_BYTES for weight in consts)
 
 
 def _gather(array: jax.Array, rows: jax.Array) -> jax.Array:
-    """Not a slice, because XLA folds a sum with its transpose into one scatter, in place."""
+    """Some rows of an array.
+
+    It is a gather and not a slice, because XLA then adds to the array's gradient in place, by one
+    scatter.
+    """
     return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -91,8 +98,8 @@ class Body:
     length: int
     reverse: bool
     has_barriers: bool = False
-    """Whether one follows each step. Without it, XLA fuses a written-out step into each place
-    where the next reads its carry, and so computes it again for each."""
+    """Whether an `optimization_barrier` follows each step. Without it, XLA fuses a written-out step
+    into each place where the next reads its carry, and so computes it again for each."""
 
     @classmethod
     def of(cls, scan: TracedScan, operands: Leaves) -> tuple["Body", Leaves]:
@@ -124,7 +131,7 @@ class Body:
         return barrier(carry) if self.has_barriers else carry
 
     def __call__(self, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        """As the function that `lax.scan` takes."""
+        """Take one step, as the function that `lax.scan` is given does."""
         out = jaxprs.evaluate(self.jaxpr, [*self.consts, *carry, *x])
         return self.after_a_step(out[: len(carry)]), out[len(carry) :]
 
@@ -138,7 +145,8 @@ class Body:
         return [*carry, *ys]
 
     def fetch(self, state: State, count: int) -> tuple[State, "Body"]:
-        """The state `count` steps on, its carry aside, and the body of those steps alone."""
+        """The state with its position moved on by `count` steps, and a body that holds only the
+        `xs` of those steps."""
         start = state.position - (count - 1) if self.reverse else state.position
         accumulators, values = [], []
         for i, (whole, value) in enumerate(zip(state.grad_accumulators, self.inputs, strict=True)):
@@ -160,8 +168,11 @@ class Body:
         carry, ys = one(state.carry, [lax.squeeze(x, [0]) for x in one.xs])
         return after._replace(carry=carry), [jnp.expand_dims(y, 0) for y in ys]
 
-    def sparing_xs(self, policy: Callable[..., bool]) -> Callable[..., bool]:
-        """`policy`, less the slices of `xs`: saving those at every step would copy it."""
+    def without_slices_of_xs(self, policy: Callable[..., bool]) -> Callable[..., bool]:
+        """`policy`, changed never to save a slice of `xs`.
+
+        Saving one at every step would copy `xs`.
+        """
         shapes = {leaf.shape for leaf in self.xs}
 
         def spare(primitive: core.Primitive, *types: jax.Array, **params: object) -> bool:

@@ -1,9 +1,9 @@
 """A while loop under `shard_map` whose devices each stop at their own step.
 
-A device must never wait for one that has left the loop. But JAX casts a shared weight to a varying value
-where the body first uses it, and the transpose of that cast is a sum over the devices. So the casts
-are moved out of the loop, and the gradient is summed once, after it. Where a cast cannot be moved,
-the devices take their steps together.
+A device must never wait for one that has left the loop. But JAX casts a shared weight to a varying
+value where the body first uses it, and the transpose of that cast is a sum over the devices. So the
+casts are moved out of the loop, and the gradient is summed once, after it. Where a cast cannot be
+moved, the devices take their steps together.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,9 @@ Carry = TypeVar("Carry")
 def with_a_varying_carry(
     cond: Callable[[Carry], jax.Array | bool], body: Callable[[Carry], Carry], init: Carry
 ) -> tuple[Callable[[Carry], Carry], Carry]:
-    """A counter that starts at 0 on every device still ends up different on each, if they stop apart.
+    """The body and the first carry, cast to vary over the axes that the loop's test varies over.
+
+    A counter that starts at 0 everywhere ends up different on devices that stop apart.
 
     JAX leaves its type as one that the devices share.
     """
@@ -39,7 +41,7 @@ def with_a_varying_carry(
 
 
 def _casts_of_weights(body: core.Jaxpr, weights: list[core.Var]) -> list[core.JaxprEqn]:
-    """Those casts, after the equations that they need, all of which read only `weights`."""
+    """The equations that cast a weight to a varying value, and those that they need, in order."""
     fixed, same_at_every_step = set(weights), []
     for eqn in body.eqns:
         if set(jaxprs.variables(eqn.invars)) <= fixed and not eqn.effects:
@@ -56,7 +58,8 @@ def _casts_of_weights(body: core.Jaxpr, weights: list[core.Var]) -> list[core.Ja
 
 
 def with_casts_outside(loop: TracedWhile, consts: Leaves) -> Callable[[Leaves], Leaves]:
-    """The body, as a function of its carry."""
+    """The body as a function of its carry, with its weights cast once, here and not in each
+    step."""
     flat = jaxprs.retraced(lambda *args: jaxprs.evaluate(loop.body, args, inlining_jits), loop.body)
     body, own_consts = jaxprs.opened(flat)
     weights, carry = [*body.constvars, *body.invars[: len(consts)]], body.invars[len(consts) :]

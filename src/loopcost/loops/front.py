@@ -43,18 +43,22 @@ class ConfiguredLoop(ABC):
 
     @abstractmethod
     def jvp(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
-        """As a `custom_jvp` rule returns. None among `tangents` is a zero."""
+        """The outputs and their tangents, as a `custom_jvp` rule returns them.
+
+        A None tangent is zero.
+        """
 
     @abstractmethod
     def batched(self, vmap: Vmap, operands: Leaves, axes: Axes) -> tuple[Leaves, Axes]: ...
 
     @property
     def stays_an_equation(self) -> bool:
-        """For `vmap` or an outer loop to find. Where neither needs to, JAX can see inside it."""
+        """Whether the loop stays one equation of ours, which `vmap` or an outer loop can then
+        find."""
         return True
 
     def __call__(self, operands: Leaves) -> Leaves:
-        """Under `jit`, so that a second eager call compiles nothing."""
+        """Run the loop under `jit`, so that a second eager call compiles nothing."""
         return (loopcost_loop if being_tuned.value else _jitted)(self, *operands)
 
     def differentiable(self, operands: Leaves) -> Leaves:
@@ -72,7 +76,8 @@ class ConfiguredLoop(ABC):
         return replace(self, limit=limit)(operands)
 
     def for_a_batch(self, vmap: Vmap) -> Self:
-        """A limit is for one element, so a batch has so many times as much."""
+        """The same loop with its limit multiplied by the batch, since a limit is for one
+        element."""
         if self.limit is None:
             return self
         batch = self.limit.batch * max(avals.counted_as(vmap.size), 1)
@@ -85,5 +90,5 @@ def loopcost_loop(loop: ConfiguredLoop, *operands: jax.Array) -> Leaves:
     return loop.differentiable(list(operands))
 
 
-# Inlined, because a constant cotangent of `ys` that has to cross a call is stored whole.
+# Inlined, because JAX 0.12.1 stores a constant cotangent of `ys` whole if it has to cross a call.
 _jitted = jax.jit(loopcost_loop, static_argnums=0, inline=versions.INLINES_ONLY_WHEN_STAGING)

@@ -10,7 +10,7 @@ Policy = Callable[..., bool] | None
 
 CHECKPOINTS = ("none", "step", "nested", "binomial")
 MOST_WRITTEN_OUT = 10_000
-"""Steps in one trip of a loop. More take minutes to compile."""
+"""The most steps in one trip of a loop. More take minutes to compile."""
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(ib?|b)?|b|bytes?)?")
 
 
@@ -68,7 +68,7 @@ def require_compilable(function: str, written_out: int) -> None:
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """As `loopcost.scan` describes them."""
+    """The options of `loopcost.scan`, whose docstring describes them."""
 
     checkpoint: str | None = None
     unroll: int = 1

@@ -101,7 +101,7 @@ def _instead(
 
 
 def _each_step(loop: TracedScan, options: ScanOptions, obstacle: str, operands: Leaves) -> Leaves:
-    """For a scan that only `lax.scan` can slice."""
+    """`lax.scan` with a checkpoint for each step, for operands that only `lax.scan` can slice."""
     if options.checkpoint not in ("none", "step"):
         operands = _keeping("a carry for every step", obstacle, operands)
     body, init = Body.of(loop, operands)

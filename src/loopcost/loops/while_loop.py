@@ -78,7 +78,10 @@ def _in_python(
     unroll: int,
     limit: Limit | None,
 ) -> Carry:
-    """Under `jax.disable_jit`. As in JAX, the loop is traced once its test has no single value."""
+    """Run the loop under `jax.disable_jit`.
+
+    As in JAX, it is traced once its test has no single value.
+    """
     for done in itertools.count() if max_steps is None else range(max_steps):
         carry = jax.tree.map(jnp.asarray, carry)
         if not jaxprs.is_concrete(going := cond(carry)):  # As under `vmap`.
@@ -130,7 +133,8 @@ def _while_loop(
 class _WhileLoop(ConfiguredLoop):
     stepping: Stepping
     slots: int | None
-    """A higher derivative keeps as many checkpoints as the first did."""
+    """The checkpoints to keep, if that is settled. A higher derivative keeps as many as the
+    first."""
 
     def value(self, operands: Leaves) -> Leaves:
         return batch_first(self.stepping.run(self.stepping.loop.split(operands)))

@@ -46,7 +46,7 @@ def with_scan(
             "that is called as lax.while_loop is, or None"
         )
     replacing = Replacing(scan, while_loop)
-    return rewritten(function, "with_scan", lambda _: replacing, replacing.shortfall)
+    return rewritten(function, "with_scan", lambda _: replacing, replacing.why_not_rewritten)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Replacing(Rewrite):
         return kinds.is_scan(eqn)
 
     def loop_for(self, eqn: core.JaxprEqn) -> Loop | None:
-        """None for a while loop that is to stay JAX's."""
+        """The function to put in a loop's place, or None for a while loop that is to stay JAX's."""
         if kinds.is_scan(eqn):
             return self.scan
         if callable(self.while_loop):
@@ -80,10 +80,10 @@ class Replacing(Rewrite):
             return batched_while.with_unknown_axes(instead, self.rewritten(loop), args)
         return jax.tree.leaves(instead(*loop.as_functions(args, self)))
 
-    def shortfall(self, jaxpr: core.Jaxpr, name: str) -> str | None:
+    def why_not_rewritten(self, jaxpr: core.Jaxpr, name: str) -> str | None:
         """What the user should know of the loops that are not replaced."""
-        barriers = list(self.barriers(jaxpr))
-        for eqn in barriers:
+        hiding = list(self.hiding_places(jaxpr))
+        for eqn in hiding:
             if not (kinds.has_a_custom_rule(eqn) or rewriting.is_left_alone(eqn)):
                 return (
                     f"cannot see into the {kinds.name_of(eqn)} at {sources.summary(eqn)}, "
@@ -91,7 +91,7 @@ class Replacing(Rewrite):
                 )
         if self.finds_any(jaxpr):
             return None
-        if any(map(kinds.has_a_custom_rule, barriers)):
+        if any(map(kinds.has_a_custom_rule, hiding)):
             return (
                 f"replaced nothing in {name}, whose loops all lie behind custom derivative rules. "
                 "Those rules decide what the gradient keeps"

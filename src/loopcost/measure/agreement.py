@@ -37,7 +37,10 @@ def is_float(array: Array) -> bool:
 
 
 def tolerance(dtype: DTypeLike) -> float:
-    """Loose enough for sums taken in another order: half the digits of the type, or less."""
+    """The relative error that rounding may cause, even in a sum taken in another order.
+
+    It is half the digits of the type, or less.
+    """
     half_the_digits = float(jnp.finfo(dtype).eps) ** 0.5
     return max(half_the_digits, min(3 * half_the_digits, 1e-3))
 
@@ -47,7 +50,10 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def norm(array: np.ndarray) -> float:
-    """Of its finite elements. They are scaled first, since the square of 1e-200 is zero."""
+    """The 2-norm of an array's finite elements.
+
+    They are scaled first, since the square of 1e-200 is 0.
+    """
     sizes = np.abs(widened(array))
     sizes = sizes[np.isfinite(sizes)]
     largest = sizes.max(initial=0)
@@ -60,7 +66,8 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def require_something_to_check(leaves: Sequence[np.ndarray]) -> None:
-    """Any two programs agree on NaN. A loop that meets one may also end at once, and seem fast."""
+    """Refuse outputs that are all NaN. Any two programs agree on those, and a loop that meets a NaN
+    may end at once and seem fast."""
     for index, leaf in enumerate(leaves):
         if leaf.size and is_float(leaf) and np.isnan(leaf).all():
             raise ValueError(f"output {index} is all NaN, so it can be neither checked nor timed")

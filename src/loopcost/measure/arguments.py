@@ -12,7 +12,7 @@ _TRACED_A_STATIC_ARGUMENT = "Non-hashable static arguments"
 
 
 class Outcome(NamedTuple):
-    """All that a call does."""
+    """All that a call does: what it returns, and what it writes into its arguments."""
 
     returned: list[jax.Array]
     updated: dict[str, jax.Array]
@@ -61,7 +61,7 @@ def _rebuilt(args: tuple[object, ...], replace: Callable[[object, bool], object]
 
 
 def _is_traced(leaf: object, in_object: bool) -> bool:
-    """Arrays are, and so are floats, unless they are a module's settings."""
+    """Whether a leaf is traced. An array is, and so is a float, unless it is a module's setting."""
     return is_array(leaf) or (_is_data(leaf) and not in_object)
 
 
@@ -81,7 +81,8 @@ class Arguments:
 
         _rebuilt(args, note)
         self.refs = tuple(i for i, leaf in enumerate(traced) if isinstance(leaf, jax.Ref))
-        """Their places in `data`. Donating them lets a call write in place, as it does to a ref."""
+        """The places of the refs in `data`. Donating them lets a call write in place, as it does to
+        a ref."""
         self.data = tuple(leaf[...] if isinstance(leaf, jax.Ref) else leaf for leaf in traced)
 
     def on_device(self) -> tuple[jax.Array, ...]:
@@ -106,7 +107,8 @@ class Arguments:
         return _rebuilt(self.args, filled)  # type: ignore[return-value]
 
     def flat(self, function: Callable[..., object]) -> Callable[..., Outcome]:
-        """A function of `data`, which touches none of the caller's objects."""
+        """`function`, as one that takes the arrays of `data` and touches none of the caller's
+        objects."""
 
         def call(*data: jax.Array) -> Outcome:
             try:
@@ -119,7 +121,10 @@ class Arguments:
         return call
 
     def _static_places(self, function: Callable[..., object]) -> set[int]:
-        """The scalars in `data` that a jitted function takes as static. JAX tells only by failing."""
+        """The places of the scalars that a jitted function takes as static.
+
+        JAX tells only by failing.
+        """
         static = {i for i, leaf in enumerate(self.data) if np.isscalar(leaf)}
         for place in sorted(static):
             try:

@@ -10,7 +10,7 @@ from loopcost.measure.variant import Variant
 @dataclass(frozen=True)
 class Attempts:
     announce: Callable[[str | None], None] = lambda label: None
-    """Told which variant is in hand, so that a crash or a hang can be blamed on it."""
+    """It is told which variant is in hand, so that a crash or a hang can be blamed on that one."""
     fatal: Mapping[str, Record] = field(default_factory=dict)
     """The variants that crashed or hung in earlier tries of this point, which are not run again."""
     on_error: Callable[[Exception], None] = lambda error: None

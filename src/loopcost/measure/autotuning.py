@@ -12,7 +12,8 @@ from pathlib import Path
 
 OLD_FLAG, NEW_FLAG = "--xla_gpu_per_fusion_autotune_cache_dir", "--xla_autotune_cache_dir"
 FIRST_WITH_THE_NEW_FLAG = (0, 12, 1)
-"""That jaxlib deprecates the old flag, and an older one aborts on the new."""
+"""This jaxlib deprecates the old flag for the autotuner's cache, and an older one aborts on the
+new."""
 _EITHER_FLAG = re.compile(rf'({OLD_FLAG}|{NEW_FLAG})=(".*?"|\S*)')
 
 

@@ -26,7 +26,7 @@ class Entry:
 
     function: Callable[..., object]
     args: tuple[object, ...]
-    """Any of them may be a `LargeArray`."""
+    """The function's arguments, any of which may be a `LargeArray`."""
     check: Callable[[Any], Mapping[str, object]]
     """Raises WrongAnswerError for a wrong output, and returns facts about a right one."""
     facts: Mapping[str, object] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Bench:
     """Where a variant's program comes from. By default it is built there and then."""
     require_room: Callable[[int, str, object], None] = machine.require_room
     programs: dict[str, Program] = field(default_factory=dict, init=False)
-    """Of the variants that passed, by label."""
+    """The programs of the variants that passed their check, by label."""
     _calls: dict[str, int] = field(default_factory=dict, init=False)
     _rough_s: dict[str, float] = field(default_factory=dict, init=False)
 
@@ -117,7 +117,8 @@ class Bench:
         return self._narrowed(samples, round_s)
 
     def _narrowed(self, samples: dict[str, list[float]], round_s: float) -> dict[str, list[float]]:
-        """With more rounds, until the intervals are narrow or the time for that is spent."""
+        """The samples, with more rounds until the intervals are narrow or the time for that is
+        spent."""
         deadline = time.monotonic() + self.effort.narrowing_s
         while (affordable := int((deadline - time.monotonic()) / round_s)) > 0:
             if not (lacking := rounds_lacking(list(samples.values()))):

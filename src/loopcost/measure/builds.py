@@ -18,7 +18,7 @@ T = TypeVar("T")
 HOST_BYTES_A_BUILD = 3 << 30
 """An allowance for the largest build, which is the transformer's training step."""
 PROGRAMS_KEPT = 64
-"""More than the points that are built together hold, and few enough to take little memory."""
+"""How many compiled programs are kept. It is more than the points that are built together hold."""
 _PRODUCT = re.compile(r"stablehlo\.(?:dot_general|convolution)\b.* : (.*)")
 """The types of a product's operands and result."""
 
@@ -29,7 +29,10 @@ def builders() -> int:
 
 
 class Builds:
-    """No program here holds on to its arguments, so they take none of a device's memory."""
+    """A pool that compiles programs.
+
+    None holds on to its arguments, so they take no device memory.
+    """
 
     def __init__(self, room: Callable[[], int], autotunes: bool) -> None:
         """`room` says how many builds may run at once. It is asked whenever none is running."""
@@ -55,7 +58,7 @@ class Builds:
         return self.submit(self._claim(lowered))
 
     def compile(self, lowered: Lowered) -> Program:
-        """In this thread, and only if the same program has not been compiled already."""
+        """Compile in this thread, unless the same program has been compiled already."""
         return self._claim(lowered)()
 
     def _claim(self, lowered: Lowered) -> Callable[[], Program]:

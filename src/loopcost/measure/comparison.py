@@ -33,7 +33,7 @@ class Thresholds:
                 raise ValueError(f"--{name} must be a percentage of at least 0, not {value}")
 
     def is_slower(self, ratio: Ratio) -> bool:
-        """By more than is allowed, and beyond doubt slower at all."""
+        """Whether a case takes more time than is allowed, and is beyond doubt slower at all."""
         return ratio.value > 1 + self.slower / 100 and ratio.low > 1
 
     def cannot_tell(self, ratio: Ratio | None) -> bool:
@@ -60,7 +60,7 @@ class Finding:
     new: Side
     ratio: Ratio | None = None
     changed: list[str] = field(default_factory=list)
-    """Any of "program", "compiled code" and "output"."""
+    """What differs between the sides: any of "program", "compiled code" and "output"."""
     wrong_answer: str = ""
     """Which output differs by more than rounding, and by how much."""
 
@@ -95,7 +95,7 @@ class Comparison:
     findings: list[Finding]
     thresholds: Thresholds
     notes: dict[str, list[str]] = field(default_factory=dict)
-    """Lists, by their titles."""
+    """Further lists to show, by their titles."""
 
     @property
     def regressions(self) -> list[str]:
@@ -139,7 +139,10 @@ class Comparison:
         return "\n\n".join(parts)
 
     def __rich_console__(self, *_: object) -> Iterator[Text]:
-        """A case has a line for its name and one for its figures, so that 80 columns hold both."""
+        """The text for a terminal.
+
+        A case's name has a line of its own, so that 80 columns hold its figures.
+        """
 
         def figures(cells: list[str]) -> str:
             pairs = zip(cells, COLUMN_WIDTHS, strict=True)

@@ -46,7 +46,8 @@ class _UsersEntry(Entry):
 class _NamedAnswer:
     answer: Answer
     names: list[str]
-    """One for each output: its place among those returned, or the path of what it was written to."""
+    """A name for each output: its place among those returned, or the path that it was written
+    to."""
 
     @classmethod
     def of(cls, outcome: Outcome, build: _Build) -> "_NamedAnswer":
@@ -61,7 +62,7 @@ class Contest:
         self._reference: _NamedAnswer | None = None
 
     def entry(self, function: Callable[..., Outcome]) -> Entry:
-        """`function` takes `data`, as those from `Arguments.flat` do."""
+        """An entry for the bench. `function` takes `data`, as those from `Arguments.flat` do."""
         build = _Build()
 
         def check(outcome: Outcome) -> dict[str, float]:

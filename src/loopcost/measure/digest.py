@@ -16,7 +16,10 @@ from loopcost._jax.describing import Describer, short
 def of_function(
     function: Callable[..., object], args: Sequence[object], values: Sequence[object] = ()
 ) -> str:
-    """`values` count too if they can change the work, as the bound of a `while_loop` does."""
+    """A function's digest.
+
+    `values` count too if they can change the work, as a `while_loop`'s bound can.
+    """
     jaxpr = jax.jit(lambda *args: function(*args)).trace(*args).jaxpr
     if values and kinds.holds(lambda eqn: kinds.is_while(eqn) or kinds.is_cond(eqn), jaxpr):
         return short(Describer().describe([jaxpr, *jax.tree.leaves(values)]).encode())

@@ -13,12 +13,13 @@ _NOT_WORK = frozenset(
 
 
 def _does_work(jaxpr: core.Jaxpr) -> bool:
-    """An empty `jit` is no work."""
+    """Whether a jaxpr holds anything but empty calls of jitted functions."""
     return any(not kinds.is_jit(eqn) for eqn in jaxprs.equations(jaxpr.eqns))
 
 
 def require_a_result(closed: core.ClosedJaxpr) -> None:
-    """A function written for `timeit` computes, waits and returns nothing. XLA drops all of it."""
+    """Refuse a function whose work XLA would drop, such as one for `timeit` that returns
+    nothing."""
     jaxpr = jaxprs.opened(closed)[0]
     keeps_work = _does_work(jaxprs.pruned(jaxpr))
     if not keeps_work and not jaxpr.outvars:
@@ -34,7 +35,10 @@ def require_a_result(closed: core.ClosedJaxpr) -> None:
 
 
 def require_work_at_run_time(closed: core.ClosedJaxpr, hlo: str) -> None:
-    """NumPy code runs once, while tracing, and XLA folds arithmetic on constants."""
+    """Refuse a function that only returns constants.
+
+    NumPy code runs once, while tracing, and XLA folds arithmetic on constants.
+    """
     jaxpr = jaxprs.opened(closed)[0]
     reads_arguments = any(jaxprs.inputs_read(jaxpr, [True] * len(jaxpr.outvars)))
     if not reads_arguments and set(_OPCODE.findall(hlo)) <= _NOT_WORK:

@@ -69,7 +69,10 @@ class Answer:
         return max([self.outputs[index].dtype, *costs.floats_computed(self.jaxpr, index)], key=eps)
 
     def leeway(self, index: int, dtype: np.dtype | None = None) -> Leeway:
-        """For an output that was computed in `dtype`. It runs the program a few times more."""
+        """The leeway of an output that was computed in `dtype`.
+
+        It runs the program a few times more.
+        """
         dtype = self.computed_in(index) if dtype is None else dtype
         if dtype not in self._nudged:
             self._nudged[dtype] = list(_nudged_outputs(self.program, dtype))
@@ -82,7 +85,10 @@ class Answer:
 
 
 def _error_of_worst_element(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Over the largest element. A norm alone would not show one wrong value among a million."""
+    """The largest error of any element, over the largest element.
+
+    A norm alone would not show one wrong value among a million.
+    """
     finite = np.isfinite(expected)
     ours, theirs = (agreement.widened(array)[finite] for array in (actual, expected))
     return float(abs(ours - theirs).max() / abs(theirs).max())
@@ -91,7 +97,10 @@ def _error_of_worst_element(actual: np.ndarray, expected: np.ndarray) -> float:
 def require_the_same(
     actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], leeway: Callable[[int], Leeway]
 ) -> float:
-    """The largest relative error. `leeway` is asked only of an output that its type does not pass."""
+    """Raise unless the outputs agree, and return their largest relative error.
+
+    `leeway` is asked only of an output that is off by more than its type allows.
+    """
     errors = agreement.relative_errors(actual, expected)
     for index, error in enumerate(errors):
         if not error:

@@ -11,7 +11,10 @@ from loopcost.measure import machine
 
 @dataclass
 class LargeArray:
-    """A GPU's point can then be traced on a laptop, and built while another point has the card."""
+    """An array that is made only when a program is run with it.
+
+    A GPU's point can then be traced on a laptop, and built while another point has the card.
+    """
 
     draw: Callable[[], jax.Array]
     copies: int = 1

@@ -17,11 +17,11 @@ PACKAGES = ("jax", "jaxlib", "equinox", "optax", "numpy", "nvidia-cuda-nvcc")
 RESERVED_SHARE = 0.75
 """The share of a card's memory that JAX's allocator reserves at the start, by default."""
 ALLOCATOR_GROWS = jax.__version_info__ >= (0, 12, 1)
-"""Whether it may then take the rest of the card. jaxlib calls that policy "0.75+"."""
+"""Whether the allocator may take the rest of the card once its share is full."""
 _CHANGES_NO_PROGRAM = re.compile(
     r"platform|visible_devices|num_cpu_devices|cache|log|dump|traceback|explain|warn|color|pprint"
 )
-"""In the name of one of JAX's options."""
+"""Words in the names of those of JAX's options that change no program."""
 
 
 class Machine(TypedDict):
@@ -70,7 +70,8 @@ def is_setting(variable: str) -> bool:
 
 
 def environment() -> list[str]:
-    """Those variables, as NAME=VALUE. JAX's are as it read them, so that "1" and "true" are one."""
+    """The variables that are settings, as NAME=VALUE. JAX's are as it read them, so that "1" and
+    "true" are one."""
     found = {
         name: jax.config.values.get(name.lower(), text)
         for name, text in os.environ.items()
@@ -164,7 +165,8 @@ def free_bytes(args: object = ()) -> int | None:
 
 
 def host_free_bytes() -> int:
-    """psutil reports the whole host, even in a container that may use only part of it."""
+    """The host's free memory. psutil reports the whole host's, even in a container that may use
+    only part."""
     import psutil  # `import loopcost` loads nothing but JAX.
 
     available, container = psutil.virtual_memory().available, _read("/sys/fs/cgroup/memory.max")

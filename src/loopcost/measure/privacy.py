@@ -28,7 +28,7 @@ def is_a_path(value: object) -> bool:
 
 
 def without_home(text: str) -> str:
-    """With "~" for the home folder, however that is spelt in plain text or in JSON."""
+    """The text with "~" for the home folder, however that is spelt in plain text or in JSON."""
     homes = {str(home) for home in (Path.home(), Path.home().resolve()) if home.name}
     spellings = homes | {json.dumps(home)[1:-1] for home in homes}
     for spelling in sorted(spellings, key=len, reverse=True):
@@ -37,5 +37,5 @@ def without_home(text: str) -> str:
 
 
 def without_paths(text: str) -> str:
-    """For flags, errors and logs: "/scratch/ada/model.py" becomes ".../model.py"."""
+    """A flag, an error or a log, in which "/scratch/ada/model.py" has become ".../model.py"."""
     return _FOLDERS.sub(".../", without_home(text))

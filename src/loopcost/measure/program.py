@@ -19,7 +19,8 @@ from loopcost._jax import jaxprs
 from loopcost.measure import digest
 
 SAMPLE_S = 0.004
-"""Short samples keep a variant close in time to its baseline, so that drift cancels."""
+"""How long one sample takes. Short ones keep a variant close to its baseline, so that drift
+cancels."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Program:
     donated: tuple[int, ...] = ()
     """The places of the arguments that a call consumes."""
     refs: tuple[jax.Ref, ...] = ()
-    """Those that the function closes over."""
+    """The refs that the function closes over."""
 
     def call(self) -> tuple[object, float]:
         """The output, and the seconds that it took. Copying and restoring are not timed."""
@@ -63,7 +64,7 @@ class Program:
         return (time.perf_counter() - start) / calls
 
     def calibrate(self, call_s: float) -> int:
-        """The calls that fill one sample, given a rough time for one."""
+        """How many calls make one sample, given a rough time for one call."""
         if call_s >= 4 * SAMPLE_S:
             return 1
         # One call of 16 µs that donates 64 MB fills a sample, for it first needs a copy of them.
@@ -90,7 +91,7 @@ class Lowered:
         return digest.of_jaxpr(self.jaxpr)
 
     def compile(self) -> Program:
-        """A program that has yet to be given its arguments."""
+        """Compile it, into a program that has yet to be given its arguments."""
         with _without_the_persistent_cache():
             start = time.perf_counter()
             executable = self.module.compile()
@@ -111,7 +112,7 @@ class Lowered:
 
 
 def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
-    """On one device: its temporary bytes, and those with its arguments and results added."""
+    """A program's temporary bytes on one device, and those with its arguments and results added."""
     memory = executable.memory_analysis()
     assert memory is not None
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -120,7 +121,8 @@ def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
 
 @contextmanager
 def _without_the_persistent_cache() -> Iterator[None]:
-    """A program that is read from JAX's cache on disk would seem to compile in no time."""
+    """Turn off JAX's cache on disk, since a program that is read from it seems to compile in no
+    time."""
     if not (jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir):
         yield
         return

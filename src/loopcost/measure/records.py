@@ -40,7 +40,7 @@ class Record:
     samples_s: list[float] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     family: str = ""
-    """Empty for a variant that has only a name."""
+    """The variant's family, such as "lax.scan". It is empty for a variant that has only a name."""
     options: dict[str, Option] = field(default_factory=dict)
     program: str = ""
     """The digest of what was traced."""

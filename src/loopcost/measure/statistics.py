@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 1000
-PLACEMENT = 0.01
+BUILD_TO_BUILD_NOISE = 0.01
 """Two builds of one program differ by up to about this share, in every round alike, so no number
 of rounds reveals it. Intervals are widened by it."""
 
@@ -58,12 +58,12 @@ def paired_ratio(*processes: tuple[Sequence[float], Sequence[float]]) -> Ratio:
     draws = within[rng.integers(len(logs), size=shape), rng.integers(RESAMPLES, size=shape)]
     tail = ndtr(math.sqrt(count / (count - 1)) * stdtrit(count - 1, 0.025))
     reach = np.quantile(draws.mean(axis=1), [tail, 1 - tail]) - math.log(value)
-    below, above = np.exp(np.hypot(reach, PLACEMENT)).tolist()
+    below, above = np.exp(np.hypot(reach, BUILD_TO_BUILD_NOISE)).tolist()
     return Ratio(value, value / below, value * above)
 
 
 def across_processes(ratios: Sequence[float]) -> Ratio:
-    """From one ratio for each pair of processes, by Student's t."""
+    """A ratio and its interval by Student's t, from one ratio for each pair of processes."""
     from scipy.special import stdtrit
 
     logs, count = np.log(ratios), len(ratios)
@@ -71,5 +71,7 @@ def across_processes(ratios: Sequence[float]) -> Ratio:
         return Ratio(math.exp(logs[0]), 0.0, math.inf)
     reach = stdtrit(count - 1, 0.975) * logs.std(ddof=1) / math.sqrt(count)
     return Ratio(
-        *np.exp(logs.mean() + math.hypot(reach, PLACEMENT) * np.array([0, -1, 1])).tolist()
+        *np.exp(
+            logs.mean() + math.hypot(reach, BUILD_TO_BUILD_NOISE) * np.array([0, -1, 1])
+        ).tolist()
     )

@@ -16,7 +16,8 @@ Samples = Mapping[int, Sequence[float]]
 FIGURES = ["seconds", "ratio", "low", "high", "temp_bytes", "compile_s"]
 OF_RECORDS = ["variant", "status", *FIGURES, "trace_s", "detail", "baseline", "steady", "samples_s"]
 _COLUMN_OF_FACT = {"memory": "accesses"}
-"""A kernel's loads and stores, which are not the option of that name."""
+"""Facts whose column has another name. A kernel's "memory" is its loads and stores, and no
+option."""
 
 
 def ratio(samples: Samples, baseline: Samples) -> Ratio:

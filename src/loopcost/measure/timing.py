@@ -14,7 +14,7 @@ Name = TypeVar("Name", bound=Hashable)
 PRECISION = 0.05
 """How far from a ratio the ends of its interval may lie, where there is time for that."""
 MOST_ROUNDS = 2000
-"""Keeps a stored point small. Few kernels are so noisy that they need more."""
+"""The most rounds of one comparison, which keeps a stored point small."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def rounds_lacking(samples: Sequence[Sequence[float]]) -> int:
 def interleave(
     samplers: Mapping[Name, Callable[[], float]], rounds: int, rng: random.Random
 ) -> dict[Name, list[float]]:
-    """One sample of each in every round, in a new order each time."""
+    """Samples of each function, one in every round, taken in a new order each time."""
     samples: dict[Name, list[float]] = {name: [] for name in samplers}
     collecting = gc.isenabled()
     gc.disable()

@@ -27,7 +27,10 @@ def entry(point: StoredPoint, verdict: Verdict, source: str) -> dict[str, str]:
 
 
 def read(folder: Path) -> dict[str, str] | None:
-    """None if the file is somebody else's, and so must be left alone."""
+    """The verdicts in a run's folder.
+
+    None if the file is somebody else's, and so must be left alone.
+    """
     path = folder / VERDICTS
     if not path.exists():
         return {}

@@ -41,7 +41,7 @@ class MadeOtherwiseError(StoreError):
 
 
 def _compact(value: Any) -> Any:
-    """Five significant digits are more than any timing has. A path keeps its last part."""
+    """A value as it is stored. A float keeps five significant digits, and a path its last part."""
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else None
     if isinstance(value, dict):

@@ -19,7 +19,7 @@ TO_CHECK = "LOOPCOST_TO_CHECK"
 
 
 def copy(folder: Path) -> Iterator[str]:
-    """Says what became of each file. One that is there already is never replaced."""
+    """Copy the shipped files into a folder, and say what became of each. None is ever replaced."""
     for file in [
         *sorted(shipped.NOTEBOOKS.glob("*.ipynb")),
         *sorted(shipped.EXAMPLES.glob("*.py")),
@@ -52,7 +52,9 @@ def _notebooks_in(path: Path) -> list[Path]:
 
 
 def pytest_ignore_collect(collection_path: Path) -> bool:
-    """This module is also the plugin through which pytest learns what to collect.
+    """Tell pytest to collect only the notebooks that were named.
+
+    This module is also its plugin.
 
     On its command line, pytest would read the brackets in "run [1]/a.ipynb" as a test's parameters.
     """

@@ -82,7 +82,10 @@ def _text(file: Path) -> str:
 
 
 def _digest(texts: Iterable[str]) -> str:
-    """The texts are sorted, so that a copy in another folder has the same digest."""
+    """A digest of some texts.
+
+    They are sorted, so that a copy in another folder has the same digest.
+    """
     return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:DIGITS]
 
 
@@ -99,7 +102,7 @@ def of_file(file: Path, own_files: Mapping[str, str] | None = None) -> str:
 
 
 def of_experiment(name: str) -> str | None:
-    """None if we have no experiment of that name."""
+    """The fingerprint of an experiment's code, or None if we have no experiment of that name."""
     file = experiment_files.ours().get(name)
     return of_file(file) if file else None
 

@@ -45,7 +45,10 @@ def require_device(device: str) -> None:
 
 
 def folder(name: str, value: object) -> Path:
-    """`papermill -p` turns 0.10 and 007 into numbers, so a notebook never sees the text."""
+    """The folder that a parameter names.
+
+    `papermill -p` turns 0.10 and 007 into numbers, which are refused.
+    """
     if isinstance(value, int | float):
         numeric = (path for path in Path().iterdir() if re.fullmatch(r"\d*\.?\d+", path.name))
         existing = [path for path in numeric if float(path.name) == value]
@@ -60,7 +63,7 @@ def folder(name: str, value: object) -> Path:
 
 
 def folders(value: object) -> list[Path]:
-    """A list, one folder, or text such as '["a", "b"]', "[a, b]" or "a,b"."""
+    """The folders in a list, in one name, or in text such as '["a", "b"]', "[a, b]" or "a,b"."""
     if isinstance(value, str) and not Path(value[:255]).expanduser().exists():
         try:
             items = ast.literal_eval(value) if "'" in value or '"' in value else None
@@ -100,7 +103,7 @@ def prepare(experiments: Sequence[str | Path], *, runs: object, **parameters: ob
 
 
 def results(experiments: Sequence[str | Path], **parameters: object) -> "pd.DataFrame":
-    """The results to show, added up. From here on, a cell that lacks its results says so."""
+    """The results for a notebook to show. From here on, a cell that lacks its results says so."""
     from loopcost.study.analysis import evidence
     from loopcost.study.display import missing
 

@@ -13,7 +13,7 @@ DTYPES = {"float16": "float16", "bfloat16": "bfloat16", "float32": "float32"}
 DTYPES |= {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"}
 DTYPES |= {"fp32": "float32", "f32": "float32"}
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
-"""For JAX_PLATFORMS. Callbacks, such as `jax.debug.print`, need the CPU's back end too."""
+"""The value of JAX_PLATFORMS for each device. Callbacks need the CPU's back end too."""
 FILES = ("kernel", "variant", "loop")
 LISTS, LONGEST_LIST = ("sizes", "unrolls"), 64
 
@@ -26,7 +26,10 @@ def one_of(name: str, value: object, valid: Iterable[str]) -> str:
 
 
 def _could_be_one_number(name: str, word: str) -> bool:
-    """ "262,144" could. "128,256" is two sizes, for no one asks for 128256."""
+    """Whether a word could be one number with commas in it, as "262,144" could.
+
+    "128,256" is two sizes, for no one asks for 128256.
+    """
     if not re.fullmatch(r"\d{1,3}(,\d{3})+", word):
         return False
     parts = word.split(",")
@@ -49,7 +52,7 @@ def _words(name: str, text: str) -> list[str]:
 
 
 def whole_numbers(name: str, value: object, largest: int) -> tuple[int, ...]:
-    """From a list, one number, or text."""
+    """The whole numbers in a list, in one number, or in text."""
     items = _words(name, value) if isinstance(value, str) else value
     words = [str(item) for item in (items if isinstance(items, list | tuple) else [items])]
     numbers = tuple(int(word) for word in words if re.fullmatch(r"\d[\d_]{0,30}", word))
@@ -69,7 +72,7 @@ def _help(text: str, default: object = None, largest: int | None = None) -> Any:
 
 @dataclass(frozen=True)
 class Parameters:
-    """`None` leaves a choice to the profile and the device. Text is read as people type it."""
+    """What a reader may ask for. None leaves a choice to the profile and the device."""
 
     profile: str = _help("smoke (3 minutes), quick (about 10) or full.", "quick")
     device: str = _help("auto, cpu or gpu. With gpu, having none is an error.", "auto")
@@ -114,7 +117,7 @@ class Parameters:
 
     @property
     def overrides(self) -> dict[str, object]:
-        """As stored with a run, which holds no path of the machine."""
+        """The parameters that were given, as a run stores them, with no path of the machine."""
         chosen = {f.name: getattr(self, f.name) for f in fields(Parameters)[2:]}
         return chosen | {name: str(user_file.Reference(text)) for name, text in self.files.items()}
 

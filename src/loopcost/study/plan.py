@@ -28,12 +28,12 @@ NO_DEVICE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 class Priority(IntEnum):
-    """By what the report gains."""
+    """The order in which points are measured, by what the report gains from each."""
 
     KERNEL_ENDS = auto()
     """The first thread's loop against unroll, and at its least and greatest length."""
     CEILINGS = auto()
-    """It takes seconds, and settles every constant of `explain`."""
+    """The device's own constants. They take seconds, and settle every constant of `explain`."""
     SCAN_ENDS = auto()
     """The ends of the second thread's curves, whose every variant is a transformer to build."""
     MIDDLES = auto()
@@ -48,7 +48,7 @@ class Priority(IntEnum):
     MAIN = auto()
     REST = auto()
     COMPILED = auto()
-    """Last, because any Linux machine can do these, and time on a GPU is short."""
+    """Points that only compile. They come last, since any Linux machine can do them."""
 
     @property
     def is_headline(self) -> bool:
@@ -66,13 +66,15 @@ class Point:
     params: dict[str, Any]
     priority: Priority = Priority.REST
     repeat: int = 0
-    """Each repeat is made in another process."""
+    """Which repeat of the point it is. Each is made in another process."""
     env: Mapping[str, str] = field(default_factory=dict)
     side_by_side: bool = False
     """Whether it may be built beside other programs, because its compile times are no result."""
 
     def can_be_built_with(self, other: "Point") -> bool:
-        """They must share a process. A lesser point must not delay a more important one.
+        """Whether two points can be built together.
+
+        They must share a process, and a lesser point must not delay a more important one.
 
         Nothing is timed until all builds have finished. So a point of the four curves is built by
         itself, and is stored even if the budget ends during the next.

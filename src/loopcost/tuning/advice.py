@@ -20,7 +20,7 @@ class Advice:
     best: Candidate | None
     """The simplest of the fastest candidates. None when nothing fits."""
     candidates: list[Candidate]
-    """In the order tried, so the plain loop is first."""
+    """The candidates in the order tried, so that the plain loop is first."""
     limit_bytes: int | None
     elapsed_s: float
     is_timed: bool = True
@@ -28,13 +28,14 @@ class Advice:
     needs_s: float | None = None
     """About the budget that would finish the search, if this one cut it short."""
     in_doubt: Candidate | None = None
-    """One that looked faster than the best, but not beyond the noise."""
+    """A candidate that looked faster than the best, but not beyond the noise."""
     card: str | None = None
-    """If there is one, memory is compiled for it and times are predicted."""
+    """The card that the advice is for, if any. Memory is then compiled for it, and times are
+    predicted."""
     caveat: str = ""
     """What the card's model left out."""
     held_bytes: int = 0
-    """By the arguments and results, on one device."""
+    """What the arguments and results take on one device."""
     beyond_any_setting: str = ""
     """What most of the smallest candidate's memory is, if no setting can save it."""
 
@@ -225,7 +226,7 @@ class Advice:
         return display.as_html(prose, code, self.plot(), self.table)
 
     def plot(self) -> "Figure":
-        """Time against memory."""
+        """A figure of each candidate's time against its memory."""
         from loopcost.tuning import display
 
         return display.plot(self.table, self.limit_bytes)

@@ -13,7 +13,8 @@ from loopcost.codegen.cards import Card
 from loopcost.loops.memory import liveness
 
 UNKNOWN_TRIPS = 16
-"""Any count will do, since it is the same under every setting."""
+"""The trips assumed of a while loop. Any count will do, since it is the same under every
+setting."""
 FUSED_SHARE = 0.25
 """Of the values that work on elements makes, about the share that XLA writes to memory."""
 
@@ -23,7 +24,7 @@ class Rates(NamedTuple):
     bytes_per_s: float
     trip_s: float
     held_bytes_per_s: float
-    """A CPU is given its temporary memory anew for each call, and pays to touch each page."""
+    """How fast new memory is touched. A CPU is given its temporary memory anew for each call."""
 
     @classmethod
     def of(cls, card: Card) -> "Rates":

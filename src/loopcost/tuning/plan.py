@@ -39,7 +39,8 @@ class Fusing:
 @dataclass(frozen=True)
 class Plan:
     rewrites: tuple[LoopSettings | Fusing, ...] = ()
-    """With none, the loss stays as it is written."""
+    """The rewrites in the order that they are applied. With none, the loss stays as it is
+    written."""
 
     @classmethod
     def of(cls, sites: list[Site], settings: list[Setting]) -> "Plan":
@@ -85,6 +86,9 @@ class Plan:
 
     @property
     def complexity(self) -> tuple[int, ...]:
-        """Among ties the least wins, so JAX alone goes before anything of ours."""
+        """A key by which the simplest of tied plans sorts first.
+
+        JAX alone goes before anything of ours.
+        """
         each = (setting.complexity for setting in self.settings)
         return not self.needs_only_jax, self.is_fused, *map(sum, zip(*each, strict=True))

@@ -66,7 +66,11 @@ class Proposals:
         return {plan: c.temp_bytes for plan, c in self.tried.items() if c.temp_bytes is not None}
 
     def bytes(self, plan: Plan) -> float:
-        """Shapes cannot see fusion or automatic sharding, so it is scaled as the nearest compiled."""
+        """A plan's likely temporary bytes.
+
+        Shapes cannot see fusion or automatic sharding, so the estimate is scaled as that of the
+        nearest compiled plan was.
+        """
         compiled, own = self._compiled_bytes, self.estimate(plan).bytes
         if plan in compiled:
             return compiled[plan]
@@ -136,7 +140,10 @@ class Proposals:
         return [self._with_limit(math.ceil(least * factor)) for factor in sorted(factors)]
 
     def within(self, room: float) -> list[Plan]:
-        """The plans that seem to fit. From the best, it changes one loop at a time while that gains."""
+        """The plans that seem to fit.
+
+        From the best, it changes one loop at a time as long as that gains.
+        """
         refused = [plan for plan, candidate in self.tried.items() if candidate.status != "ok"]
 
         def fits(plan: Plan) -> bool:
@@ -163,7 +170,10 @@ class Proposals:
         return sorted(filter(fits, plans), key=lambda p: (self.estimate(p).seconds, p.name))
 
     def slightly_larger_limit_if_much_faster(self, plan: Plan | None) -> Plan | None:
-        """Near a loop's least, a tenth more memory can be ten times as fast, and may yet fit."""
+        """A plan with a slightly larger `memory=`, if that seems much faster.
+
+        Near a loop's least, a tenth more memory can be ten times as fast, and may yet fit.
+        """
         if plan is None or not plan.has_a_limit or plan not in self.memory_limits_to_try:
             return None
         larger = self.memory_limits_to_try[self.memory_limits_to_try.index(plan) + 1 :][:2]
@@ -211,8 +221,8 @@ class Proposals:
         smallest, held = min(self._compiled_bytes.items(), key=lambda item: item[1])
         if self.problem.takes_its_own_gradient:
             return (
-                "The function takes its own gradient, so what its loops save is settled before tune "
-                "sees them. Give tune the loss, and the gradient as step=jax.grad."
+                "The function takes its own gradient, so what its loops save is settled before "
+                "tune sees them. Give tune the loss, and the gradient as step=jax.grad."
             )
         # The gradient holds the stacked outputs, and as much again for their cotangent.
         stacked = 2 * sum(site.ys_bytes for site, _ in self._loops if site.depth == 0)

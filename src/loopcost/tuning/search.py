@@ -1,4 +1,4 @@
-"""`loopcost.tune`: shapes rank the plans, the compiler finds one that fits, and a race refines it."""
+"""`loopcost.tune`: shapes rank plans, the compiler finds one that fits, and a race refines it."""
 
 import math
 import time
@@ -73,14 +73,12 @@ def winner(samples: Mapping[Plan, Sequence[float]]) -> tuple[Plan, Plan | None]:
     A plan displaces a simpler one only if its interval excludes a tie.
     """
     advised, *others = sorted(samples, key=attrgetter("complexity"))
-    in_doubt = None
     for plan in others:
-        gain = paired_ratio((samples[advised], samples[plan]))
-        if gain.low > TIE:
-            advised, in_doubt = plan, None
-        elif gain.value > TIE:
-            in_doubt = plan
-    return advised, in_doubt
+        if paired_ratio((samples[advised], samples[plan])).low > TIE:
+            advised = plan
+    gains = {plan: paired_ratio((samples[advised], own)).value for plan, own in samples.items()}
+    fastest = max(gains, key=gains.__getitem__)
+    return advised, fastest if gains[fastest] > TIE else None
 
 
 class _Search:

@@ -29,7 +29,10 @@ def _python_loop(
 
 @dataclass(frozen=True)
 class Setting:
-    """A function and its options. In stock JAX, "step" is a body under `jax.checkpoint`."""
+    """One way to write a loop: a function and its options.
+
+    `checkpoint="step"` is `jax.checkpoint(f)`.
+    """
 
     function: Function = "loopcost.scan"
     checkpoint: Literal["step"] | None = None
@@ -41,7 +44,7 @@ class Setting:
     prevent_cse: bool = True
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        """In place of the loop that it is a way of writing. Its options replace the caller's."""
+        """Run the loop, called as JAX's own is. This setting's options replace the caller's."""
         if self.function == "loopcost.while_loop":
             options |= {"unroll": self.unroll, "memory": self.memory}
             return while_loop(*args, **options)
@@ -85,7 +88,7 @@ class Setting:
 
     @property
     def options(self) -> dict[str, int | str]:
-        """Those that differ from their defaults, the family aside."""
+        """The options that differ from their defaults, apart from those that `family` names."""
         pairs = ((field, getattr(self, field.name)) for field in fields(self)[2:])
         return {field.name: value for field, value in pairs if value != field.default}
 
@@ -98,7 +101,7 @@ class Setting:
 
     @property
     def body(self) -> str:
-        """As source text."""
+        """The loop's first arguments, as source text."""
         if self.function.endswith("while_loop"):
             return "cond, body"
         policy = f", policy=jax.checkpoint_policies.{self.policy}" if self.policy else ""

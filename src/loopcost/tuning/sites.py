@@ -84,7 +84,7 @@ def merged(visits: Sequence[Site]) -> Site:
 
 
 def _line_and_obstacle(eqn: core.JaxprEqn) -> tuple[str, str]:
-    """The user's line that leads to a loop, and why that line is not the loop itself, if it is not."""
+    """The user's line that leads to a loop, and the reason if that line is not the loop itself."""
     frames = sources.callers(eqn)
     within_jax = list(takewhile(lambda frame: sources.is_jaxs_or_ours(frame.file), frames))
     others = [frame for frame in frames if not sources.is_jaxs_or_ours(frame.file)]
@@ -181,7 +181,11 @@ def noting_sites(loss: Loss, note: Callable[[list[Site]], None]) -> Loss:
 
 
 def with_settings(loss: Loss, tuned: Mapping[Site, Setting]) -> Loss:
-    """It takes shorter loops too, which hold less. Each is written as its line's longest was."""
+    """The loss, with these settings at its loops.
+
+    It takes shorter loops too, which hold less. Each is then written as the longest at its line
+    was.
+    """
 
     def setting_for(site: Site) -> Setting:
         alike = [s for s in tuned if (s.line, s.is_a_scan) == (site.line, site.is_a_scan)]

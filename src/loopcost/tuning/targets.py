@@ -59,7 +59,10 @@ class ThisDevice(Target):
             self.bench, self._contest = Bench(RACE), Contest(problem.arguments)
 
     def compile(self, plan: Plan) -> Candidate:
-        """What fits is also run, if it may be, and checked against the first plan that was."""
+        """Compile a plan.
+
+        If it fits and may be run, it is also checked against the first that did.
+        """
         arguments = self.problem.arguments
         step = arguments.flat(self.problem.step(plan))
         if not self.bench:
@@ -88,7 +91,7 @@ class ThisDevice(Target):
 
 
 class AbsentCard(Target):
-    """Its times are `explain`'s predictions."""
+    """A card that need not be there. Its times are `explain`'s predictions."""
 
     card: Card
 

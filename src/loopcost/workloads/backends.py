@@ -13,7 +13,10 @@ HAS_TRITON = jax.__version_info__ <= (0, 12, 1)
 
 
 def triton_params(interpret: bool, **options: int) -> "CompilerParams | None":
-    """The interpreter needs none, and so outlives the back end."""
+    """The compiler's parameters for Triton.
+
+    The interpreter needs none, and so outlives that back end.
+    """
     if interpret:
         return None
     if not HAS_TRITON:

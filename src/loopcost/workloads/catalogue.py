@@ -27,10 +27,10 @@ YOURS, YOUR_COLOUR = "yours", "#E6007E"
 @dataclass(frozen=True)
 class Family:
     with_options: Callable[..., Scan]
-    """From a variant's options to its loop."""
+    """Takes a variant's options, and returns its loop."""
     colour: str
     nested: Mapping[str, Callable[..., object]] = field(default_factory=dict)
-    """What it does besides, in a model whose step is itself a scan."""
+    """Further arguments of `make_step`, for a model whose step is itself a scan."""
 
 
 FAMILIES: dict[str, Family] = {}
@@ -102,7 +102,10 @@ def having(variant: Variant, **options: Option) -> Variant:
 
 
 def unrolled(variant: Variant, k: int) -> Variant:
-    """Equinox has no `unroll`, so its maintainer's inner loop stands in."""
+    """The variant with `unroll=k`.
+
+    Equinox has no `unroll`, so its maintainer's inner loop stands in.
+    """
     return having(variant, **{"inner" if variant.family == EQUINOX.family else "unroll": k})
 
 

@@ -15,17 +15,17 @@ from loopcost.workloads.recurrent import random_array
 
 Pair = tuple[jax.Array, jax.Array]
 PROCESS_NOISE, SENSOR_NOISE = 0.1, 0.5
-"""Variances."""
+"""The variances of the two noises."""
 
 
 class Problem(NamedTuple):
     loss: Callable[..., jax.Array]
-    """It is differentiated in its first argument."""
+    """The loss, which is differentiated in its first argument."""
     args: tuple[object, ...]
 
 
 def state_space(n: int, size: int, sensors: int | None = None) -> tuple[Pair, jax.Array]:
-    """A stable transition, sensors, and `n` readings. By default there is a sensor for two states."""
+    """A stable transition, sensors, and `n` readings. By default two states have one sensor."""
     seen = sensors or max(size // 2, 1)
     transition = 0.7 * jnp.eye(size) + random_array(0, size, size, scale=0.1 / size**0.5)
     return (transition, random_array(1, seen, size, scale=size**-0.5)), random_array(2, n, seen)
@@ -61,7 +61,7 @@ def kalman(n: int, size: int) -> Problem:
 
 
 def many_kalmans(n: int, size: int, count: int = 256) -> Problem:
-    """Each filter has a model of its own, so that no covariance is shared."""
+    """A batch of Kalman filters. Each has a model of its own, so that no covariance is shared."""
     (transition, sensor), readings = state_space(n, size)
     scales = jnp.linspace(0.8, 1.2, count)[:, None, None]
 
@@ -91,7 +91,7 @@ def extended_kalman(n: int, size: int) -> Problem:
 
 
 def square_root_filter(n: int, size: int) -> Problem:
-    """It carries a factor of the covariance, and updates that by QR."""
+    """A Kalman filter that carries a factor of the covariance, and updates that by QR."""
 
     def loss(model: Pair, readings: jax.Array) -> jax.Array:
         transition, sensor = model

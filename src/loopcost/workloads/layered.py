@@ -19,7 +19,7 @@ from loopcost.workloads.loop import Loop, Scan
 from loopcost.workloads.shapes import Shape
 
 AUTHORS = Shape(n=5, width=384, length=512, batch=8, dtype="bfloat16", layers=7)
-"""From the launch script, but for the batch, which there is 512 over a whole TPU pod."""
+"""The sizes in the author's launch script, but for the batch, which there is 512 over a TPU pod."""
 HEADS, VOCABULARY = 8, 50_304
 
 Loss = Callable[..., jax.Array]
@@ -76,7 +76,7 @@ class LayeredTransformer(eqx.Module):
     embedding: eqx.nn.Embedding
     mix: eqx.nn.MLP
     layers: Layer
-    """Stacked: each weight has a leading axis."""
+    """The layers, stacked so that each weight has a leading axis."""
     gate: Gate
     norm: eqx.nn.LayerNorm
     readout: eqx.nn.Linear

@@ -12,7 +12,8 @@ from loopcost.workloads.recurrent import random_array
 
 
 def _dominant(h: jax.Array) -> jax.Array:
-    """With every element of `h` within 1, this is well conditioned."""
+    """A matrix with a dominant diagonal, which is well conditioned if each element of `h` is within
+    1."""
     return h + (len(h) + 1) * jnp.eye(len(h))
 
 

@@ -13,7 +13,7 @@ LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
 
 
 def require(package: str) -> None:
-    """Import it now, so that no build's time includes that."""
+    """Import a package now, so that no build's time includes that."""
     if importlib.util.find_spec(package.partition(".")[0]) is None:
         raise NotImplementedError(f"{package} is not installed")
     precision = jax.config.jax_default_matmul_precision
@@ -33,7 +33,10 @@ def dynamax_loss(model: Pair, readings: jax.Array) -> jax.Array:
 
 
 def statsmodels_loss(model: Pair, readings: jax.Array, settles: bool) -> jax.Array:
-    """In compiled Cython. By default it `settles`: it stops updating a covariance that has."""
+    """The loss by statsmodels' compiled filter.
+
+    If it `settles`, which is its default, it stops updating a covariance that has converged.
+    """
     require("statsmodels")
     from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 

@@ -31,7 +31,8 @@ class Shape:
     batch: int
     dtype: str = "float32"
     layers: int = 1
-    """With 1, a step is one block. With more, it is a scan over that many, as in the thread."""
+    """The layers in a step. With 1 a step is one block, and with more it is a scan, as in the
+    thread."""
 
 
 TILE_SIZES = ["T", "batch", "dtype", *(size.name for size in fields(Tiling)), "backend"]

@@ -12,7 +12,7 @@ from loopcost.workloads.recurrent import random_array
 
 Carry = TypeVar("Carry")
 While = Callable[..., tuple]
-"""Called as `loopcost.while_loop` is, with `max_steps`."""
+"""A function that is called as `loopcost.while_loop` is, with `max_steps`."""
 
 
 def scan_to_the_bound(

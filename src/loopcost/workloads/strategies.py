@@ -25,7 +25,7 @@ def python_loop(
     barrier: int = 0,
     checkpoint: int = 0,
 ) -> Any:
-    """With `barrier`, XLA may not fuse one step with the next, as if a loop lay between them."""
+    """A scan as a Python loop. With `barrier`, XLA may not fuse one step with the next."""
     step = jax.checkpoint(f) if checkpoint else f
     carry, ys = init, []
     for i in range(_length(xs, length)):

@@ -21,10 +21,10 @@ from loopcost.workloads.shapes import Tiling
 PROTOCOL_REPEATS = 16
 
 Spread = Callable[[jax.typing.ArrayLike], jax.Array]
-"""From a scalar to a tile that is full of it, which each back end writes in its own way."""
+"""Makes a tile that is full of one scalar, which each back end writes in its own way."""
 ForiLoop = Callable[..., jax.Array]
 Program = Callable[[jax.Array, int, Spread], jax.Array]
-"""From the tile and n to the output tile."""
+"""A kernel's work, from the input tile and the number of steps to the output tile."""
 
 
 THREAD = Tiling()
@@ -67,7 +67,8 @@ def closed_form(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
 
 
 def unused_index(tile: jax.Array, n: int, spread: Spread) -> jax.Array:
-    """The mean of j stands in for j, so the result is the same."""
+    """The same loop with the mean of j in place of j, which gives the same result and reads no
+    index."""
     return lax.fori_loop(0, n, lambda _, total: total + (tile.sum() + (n - 1) / 2), spread(0))
 
 
@@ -140,6 +141,7 @@ def thread_protocol(kernel: Any, shape: tuple[int, ...], dtype: str) -> Callable
 
 @partial(jax.jit, static_argnums=(0, 1))
 def normal_input(shape: tuple[int, int, int], dtype: str) -> jax.Array:
-    """Drawn a row of the batch at a time, so that nothing larger than X is ever held."""
+    """The kernel's input, drawn a row of the batch at a time so that nothing larger is ever
+    held."""
     keys = jax.random.split(jax.random.key(0), shape[0])
     return lax.map(lambda key: jax.random.normal(key, shape[1:], dtype), keys)

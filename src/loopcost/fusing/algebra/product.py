@@ -53,6 +53,7 @@ def product(
     left = lax.expand_dims(left, range(left.ndim, left.ndim + len(columns)))
     right = lax.expand_dims(right, range(first_row, first_row + len(rows)))
     # Not `(left * right).sum(0)`: XLA hands a large reduction to a library, which ends the kernel.
+    # That is reported in https://github.com/jax-ml/jax/issues/37465.
     total = functools.reduce(operator.add, (a * b for a, b in zip(left, right, strict=True)))
     if len(left) > MOST_FUSED_TERMS:
         total = lax.optimization_barrier(total)

@@ -25,7 +25,8 @@ from loopcost.loops.body import Body
 from loopcost.loops.hoisting.split import Split
 
 Step = Callable[..., Leaves]
-"""From (weights, carry, x) to the next carry and then `y`. `rule=` evaluates each equation."""
+"""A step takes (weights, carry, x), and returns the next carry and then `y`. Its keyword `rule`
+evaluates each equation."""
 
 
 class _Trail(NamedTuple):
@@ -41,7 +42,7 @@ class ChunkLoop:
     chunk: Body
     unroll: int
     varying: Mask
-    """The carries that have a derivative."""
+    """Which leaves of the carry have a derivative."""
 
     def plain(self, step: Step, weights: Leaves, init: Leaves, xs: Leaves) -> Leaves:
         def one(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:

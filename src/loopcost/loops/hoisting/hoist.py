@@ -24,7 +24,10 @@ def can_move(body: Body, init: Leaves, inputs_vary: bool) -> bool:
 def hoisted(
     body: Body, count: int, unroll: int, varying: Mask, state: State
 ) -> tuple[State, Leaves]:
-    """Take `count` steps. `varying` are the carries that have a derivative."""
+    """Take `count` steps, with the work that needs no loop batched around them.
+
+    `varying` says which leaves of the carry have a derivative.
+    """
     after, chunk = body.fetch(state, count)
     split, loop = _split(chunk, state.carry), ChunkLoop(chunk, min(unroll, count), varying)
     batches_derivative = any(varying) and split.inside_can_be_batched

@@ -30,7 +30,7 @@ def _results(eqns: Sequence[core.JaxprEqn]) -> set[core.Var]:
 
 @dataclass(frozen=True)
 class Split:
-    """A step's equations, by where they run."""
+    """A step's equations, sorted by whether they run before the loop, inside it or after it."""
 
     jaxpr: core.Jaxpr
     consts: Leaves
@@ -83,7 +83,11 @@ class Split:
     def run(
         self, init: Leaves, xs: Leaves, loop: Callable[..., Leaves], length: int
     ) -> tuple[Leaves, Leaves]:
-        """`loop(step, weights, init, rows)` runs what stays inside, giving carries and rows."""
+        """The final carry and the outputs.
+
+        The equations that stay inside are run by `loop(step, weights, init, rows)`, which returns
+        the carries and the rows that they make.
+        """
         carry_in, carry_out = self.jaxpr.invars[: self.carries], self.jaxpr.outvars[: self.carries]
         ys = self.jaxpr.outvars[self.carries :]
         fixed = jaxprs.run(self.once, dict(zip(self.jaxpr.constvars, self.consts, strict=True)))

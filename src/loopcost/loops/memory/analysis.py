@@ -19,13 +19,14 @@ from loopcost.loops.body import Body
 from loopcost.loops.memory import liveness
 from loopcost.loops.memory.liveness import size_of
 
-HEAVY = 5
-"""An RNN's step saves about three values of its carry's size, and a transformer's eighty."""
+CARRIES_IN_A_HEAVY_STEP = 5
+"""A step is heavy if it saves this many times its carry. An RNN's saves about three, and a
+transformer's eighty."""
 
 
 @dataclass(frozen=True)
 class StepAnalysis:
-    """Bytes are those on one device."""
+    """What the gradient of one step keeps and needs, in bytes on one device."""
 
     varying_carry: Mask
     varying_ys: Mask
@@ -33,23 +34,27 @@ class StepAnalysis:
     x_bytes: int = 0
     y_bytes: int = 0
     weight_bytes: int = 0
-    """Of the constants that have a gradient."""
+    """The size of the constants that have a gradient."""
     residual_bytes: int = 0
     """What `lax.scan` keeps of each step."""
     carry_bytes_to_recompute: int = 0
     """The part of the carry from which one step's residuals can be made again."""
     carry_bytes_to_restart: int = 0
-    """The part from which those of the steps that follow can be made too."""
+    """The part of the carry from which the residuals of all later steps can be made again."""
     forward_peak_bytes: int = 0
     peak_bytes: int = 0
-    """The most that the gradient holds, apart from what is stacked. Found only for a limit."""
+    """The most that the gradient holds, apart from what is stacked. It is found only under a
+    limit."""
     keeps_narrow_floats: bool = False
     """Whether its carry, its output or a residual has floats of under 32 bits."""
 
     @property
     def is_heavy(self) -> bool:
         """Whether a step saves, or reads, far more than its carry."""
-        return self.x_bytes > self.carry_bytes or self.residual_bytes > HEAVY * self.carry_bytes
+        return (
+            self.x_bytes > self.carry_bytes
+            or self.residual_bytes > CARRIES_IN_A_HEAVY_STEP * self.carry_bytes
+        )
 
     @property
     def varying(self) -> list[bool]:
@@ -89,7 +94,11 @@ class StepAnalysis:
         return replace(step, peak_bytes=_peak(linearized, forward, scan.length))
 
     def _with_residuals(self, forward: core.Jaxpr, length: int) -> "StepAnalysis":
-        """`forward` returns what the backward pass is given. Its last loop is ours."""
+        """The analysis, with what `lax.scan` would save.
+
+        `forward` returns what the backward pass is given, and its last loop is the one that is
+        analysed.
+        """
         if not (loops := _loops(forward, length)):
             if any(self.varying) and kinds.holds(kinds.is_scan, forward):
                 raise NotImplementedError(
@@ -149,7 +158,7 @@ def _peak(
 
 
 def _terms_of_the_weights_gradient(backward: core.JaxprEqn) -> set[core.Var]:
-    """The products that a step adds to it, which are no larger than it is.
+    """The products that a step adds to a weight's gradient, which are no larger than that gradient.
 
     A weight's gradient counts once. The sum itself normally lies in a result of the user's step,
     which is no temporary memory, so its bytes stand for these.

@@ -18,7 +18,7 @@ from loopcost._jax.rewriting import Rewrite
 Plan = TypeVar("Plan", covariant=True)
 
 INNER_SHARES = (1 / 2, 1 / 8, 0)
-"""Of the bytes that a limit leaves spare, what to try allowing the loops in the body."""
+"""The shares of a limit's spare bytes that are offered to the loops in the body, in turn."""
 
 
 class LimitTooLowError(ValueError):
@@ -29,9 +29,9 @@ class LimitTooLowError(ValueError):
 @dataclass(frozen=True)
 class Limit:
     bytes: float
-    """As the user gave it, for one element of any `vmap` around the loop."""
+    """The limit as the user gave it, for one element of any `vmap` around the loop."""
     batch: int = 1
-    """The elements of the `vmap`s that have batched the loop."""
+    """How many elements the `vmap`s around the loop have in all."""
     above_least: float = math.inf
     """What an outer loop allows beyond the least that this one can meet."""
 
@@ -57,13 +57,14 @@ class Plans(Protocol[Plan]):
     def least(self) -> int: ...
 
     def within(self, limit: int) -> Plan | None:
-        """The fastest that fits."""
+        """The fastest way to differentiate the loop that fits the limit."""
 
 
 def shared(
     limit: Limit, body: core.ClosedJaxpr, smallest: Plans[Plan], plans: Callable[..., Plans[Plan]]
 ) -> Plan:
-    """`plans(body)` is tried with ever less for the body's own limited loops.
+    """The fastest way to differentiate a loop that shares its limit with the limited loops in its
+    body. `plans(body)` is tried with ever less for those.
 
     `smallest` are the plans for `tightened(body, limit, 0)`, and the limit must allow their least.
     """
@@ -78,7 +79,7 @@ def shared(
 
 
 def tightened(body: core.ClosedJaxpr, outer: Limit, above_least: int) -> core.ClosedJaxpr:
-    """The body, with each limited loop in it allowed so much more than the least that it needs."""
+    """The body, with each limited loop in it allowed `above_least` bytes more than its least."""
     tightening = _Tightening(outer, above_least)
     if not tightening.finds_any(body.jaxpr):
         return body

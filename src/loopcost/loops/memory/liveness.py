@@ -15,10 +15,10 @@ from loopcost._jax import avals, jaxprs, kinds
 from loopcost._jax.traced import TracedScan
 
 ALIGNMENT = 64
-"""Of each of XLA's buffers."""
+"""XLA starts each buffer at a multiple of this many bytes."""
 GENERATOR_COPIES, GENERATOR_COUNTERS = 6, 16
-"""On a CPU, drawing random bits is a loop. Its state has some arrays as large as its result, and
-some counters."""
+"""On a CPU, drawing random bits is a loop. Its state has this many arrays as large as its result,
+and this many counters."""
 
 
 def size_of(values: Iterable[core.Var | core.Literal]) -> int:
@@ -44,7 +44,8 @@ def _fused(jaxpr: core.Jaxpr) -> set[core.Var]:
 
 
 def running_sums(scan: core.JaxprEqn) -> list[core.JaxprEqn]:
-    """The equations of its body that add to a gradient in the carry, which XLA does in place."""
+    """The equations of a scan's body that add to a gradient in the carry, which XLA does in
+    place."""
     loop = TracedScan.of(scan)
     body, _ = jaxprs.opened(loop.body)
     pairs = zip(body.outvars, loop.split(body.invars).carry, strict=False)
@@ -61,7 +62,10 @@ def running_sums(scan: core.JaxprEqn) -> list[core.JaxprEqn]:
 def peak(
     jaxpr: core.Jaxpr, left_out: Collection[core.Var] = (), owned: Collection[core.Var] = ()
 ) -> int:
-    """With its outputs. Its inputs are the caller's, and do not count unless they are `owned`."""
+    """The most bytes that are live at once in a jaxpr, with its outputs.
+
+    Its inputs are the caller's, and count only if they are `owned`.
+    """
     fused = _fused(jaxpr)
     last_read = dict.fromkeys(jaxprs.variables(jaxpr.outvars), len(jaxpr.eqns))
     for i, eqn in reversed(list(enumerate(jaxpr.eqns))):
@@ -101,5 +105,6 @@ def _while_it_runs(
 
 
 def _reused(first_carry: Iterable[core.Var | core.Literal], dying: list[core.Var]) -> int:
-    """A loop works in the buffers of its first carry, if nothing else needs them."""
+    """The bytes of a loop's first carry that the loop can work in, since nothing else needs
+    them."""
     return _buffers(set(jaxprs.variables(first_carry)).intersection(dying))

@@ -24,7 +24,7 @@ class Reversible(Protocol):
     """A loop from flat operands to flat outputs. It closes over no array, and None is a zero."""
 
     def forward(self, operands: Leaves) -> tuple[Leaves, Leaves]:
-        """The outputs, and the checkpoints."""
+        """The loop's outputs, and the checkpoints that `backward` needs."""
 
     def backward(self, operands: Leaves, kept: Leaves, varying: Mask, given: Leaves) -> Leaves:
         """The cotangents of the `varying` operands, given those of the outputs."""
@@ -33,7 +33,8 @@ class Reversible(Protocol):
         """The same loop, whose states are computed by `through_its_rules` of its body."""
 
     def again(self, operands: Leaves) -> Leaves:
-        """The outputs by one of our loops, for a further derivative in other operands."""
+        """The outputs computed by one of our public loops, so that they can be differentiated
+        further."""
 
     def with_tangents(self, operands: Leaves, tangents: Leaves) -> Leaves:
         """The tangents of the outputs, by one of our loops over the carry and its tangent."""
@@ -42,7 +43,7 @@ class Reversible(Protocol):
 def of_a_step(
     body: core.ClosedJaxpr, primals: Leaves, tangents: Leaves, varying: Mask
 ) -> tuple[Leaves, Leaves]:
-    """For `with_tangents`: a step's outputs, and a tangent for each `varying` one."""
+    """A step's outputs, and a tangent for each output that is `varying`."""
     has_only_a_backward_rule = kinds.holds(kinds.may_be_a_custom_vjp, body)
     jvp = autodiff.jvp_by_transposing if has_only_a_backward_rule else autodiff.jvp
     out, found = jvp(lambda args: jaxprs.evaluate(body, args), primals, tangents)
@@ -67,7 +68,10 @@ def through_its_rules(body: core.ClosedJaxpr, varying: Mask) -> core.ClosedJaxpr
 def jvp(
     loop: Reversible, operands: Leaves, tangents: Leaves, varying_outputs: Mask
 ) -> tuple[Leaves, Leaves]:
-    """As a `custom_jvp` rule returns. Transposed, its linear part is the loop's backward pass."""
+    """A loop's outputs and their tangents, as a `custom_jvp` rule returns them.
+
+    The tangents come from a linear map whose transpose is the loop's own backward pass.
+    """
     count, varying = len(operands), present(tangents)
     outputs, kept = _forward(loop, operands, varying)
     outputs = batch_first(outputs)
@@ -82,7 +86,8 @@ def jvp(
         return list(compress(found, varying))
 
     def pullback_from_the_start(saved: Leaves, given: Leaves) -> Leaves:
-        """Forward mode must see how the checkpoints depend on the operands."""
+        """The backward pass with its forward pass run again, so that forward mode sees how the
+        checkpoints depend on the operands."""
         operands, other = saved[:count], loop.as_differentiated(varying)
         return pullback([*operands, *other.forward(operands)[1]], given, other)
 
@@ -98,7 +103,7 @@ def jvp(
 
 
 def _forward(loop: Reversible, operands: Leaves, varying: Mask) -> tuple[Leaves, Leaves]:
-    """`loop.forward`. Its checkpoints have no derivative, since no derivative reads them."""
+    """`loop.forward`, with no derivative for its checkpoints, since no derivative reads them."""
     forward = jax.custom_jvp(lambda operands: loop.forward(operands))
 
     def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[tuple, tuple]:
@@ -113,7 +118,10 @@ def _forward(loop: Reversible, operands: Leaves, varying: Mask) -> tuple[Leaves,
 
 
 def _as_the_transpose_of(general: Map, fast: Map, for_forward_mode: Map) -> Map:
-    """`fast`, with every derivative. It must be the transpose of `general`, which has them all."""
+    """The linear function `fast`, given every derivative.
+
+    It must be the transpose of `general`, which JAX can differentiate in any mode.
+    """
     transposed = jax.custom_jvp(lambda saved, vectors: fast(saved, vectors))
 
     def rule(

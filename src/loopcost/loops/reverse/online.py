@@ -25,12 +25,17 @@ FEWEST_SLOTS, MOST_SLOTS = 5, 1024
 MOST_BY_DEFAULT = 256
 WITHOUT_A_BOUND = 96
 UNBOUNDED_BYTES = 256 << 20
-"""With no bound to go by, a large carry gets only the slots that fit in this, but at least 16."""
+"""A loop with no `max_steps` gets only the checkpoints that fit in this many bytes, but at least
+16."""
 _MOST_REPEATS = 32
 
 
 def default_slots(max_steps: int | None, slot_bytes: int) -> int:
-    """With sqrt(2n), the binomial rule advances no step over twice. Doubling wastes some."""
+    """How many checkpoints to keep.
+
+    With sqrt(2n) of them no step is computed more than twice again, and the margin is for those
+    that doubling the stride wastes.
+    """
     if max_steps is None:
         return min(max(UNBOUNDED_BYTES // max(slot_bytes, 1), 16), WITHOUT_A_BOUND)
     return min(max(int(1.3 * math.sqrt(2 * max_steps)), FEWEST_SLOTS), MOST_BY_DEFAULT)
@@ -43,15 +48,16 @@ class Progress(NamedTuple):
     top: jax.Array
     """The level of the newest checkpoint on the stack."""
     starts: jax.Array
-    """For each level, the step that its state comes before."""
+    """For each level of the stack, the number of the step that its checkpoint comes before."""
 
 
 @dataclass(frozen=True)
 class Layout:
     forward: int
-    """The slots that the forward pass fills: P."""
+    """How many slots the forward pass fills. The module's docstring calls this P."""
     reserve: int
-    """Those that it leaves empty. Without them, the last stride would take quadratic time."""
+    """How many slots the forward pass leaves empty. Without them, reversing the last stride would
+    take quadratic time."""
 
     @classmethod
     def of(cls, slots: int, max_steps: int | None) -> "Layout":
@@ -70,7 +76,11 @@ class Layout:
         return jnp.where(is_full, 2 * stride, stride)
 
     def slot_for_state(self, step: jax.Array, stride: jax.Array) -> jax.Array:
-        """That of the next state to be kept, which will overwrite any that come before it."""
+        """The slot to write a step's state to.
+
+        It is that of the next state to be kept, which will overwrite the states that come before
+        it.
+        """
         next_kept = (step + stride - 1) & -stride
         return lax.rem(next_kept, jnp.full_like(step, self.forward))
 
@@ -79,14 +89,17 @@ class Layout:
         return jnp.where(level < self.forward, filled, level)
 
     def turn(self, steps: jax.Array, stride: jax.Array) -> Progress:
-        """Where the backward pass starts."""
+        """The backward pass's progress at its start, after a forward pass of so many steps."""
         starts = jnp.arange(self.slots, dtype=stride.dtype) * stride
         return Progress(steps, jnp.maximum(steps - 1, 0) // stride, starts)
 
     def next_move(
         self, progress: Progress, stride: jax.Array, long_runs: bool
     ) -> tuple[Move, Progress]:
-        """With `long_runs`, each move reverses as many steps as fit, so that unrolling pays."""
+        """The next move, and the progress after it.
+
+        With `long_runs`, each move reverses as many steps as fit, so that unrolling pays.
+        """
         steps_left, top, starts = progress
         levels = jnp.arange(self.slots, dtype=top.dtype)
         all_fit_above = (steps_left - starts <= self.slots - levels) & (levels <= top)
@@ -112,7 +125,11 @@ class Layout:
         )
 
     def _first_advance(self, steps: jax.Array, free: jax.Array) -> jax.Array:
-        """As in `revolve`, from a table of how many steps so many slots and repeats can reverse."""
+        """How far to advance before the next checkpoint.
+
+        As in `revolve.py`, it comes from a table of how many steps so many slots and repeats can
+        reverse.
+        """
         most = np.iinfo(np.int32).max
         table = [
             [min(math.comb(slots + repeats, slots), most) for repeats in range(_MOST_REPEATS + 1)]

@@ -79,7 +79,7 @@ def reaching_the_loss(
 
 
 def pullback(step: Callable[..., object], *primals: Leaves) -> Callable[..., tuple[Leaves, ...]]:
-    """That of `jax.vjp`, with a barrier on what it saved.
+    """The pullback of `jax.vjp(step, *primals)`, with a barrier on what it saved.
 
     Inside one trip, XLA would otherwise compute a saved value again in each kernel that reads it.
     """
@@ -98,22 +98,27 @@ def or_zeros(given: Leaves, wanted: Leaves) -> Leaves:
 class Reversal(Generic[Gradients]):
     slots: Slots
     advance: Callable[[jax.Array, Leaves], Leaves]
-    """From a step's number and the carry before it, to the carry after it."""
+    """Takes a step's number and the carry before it, and returns the carry after it."""
     pull_back: Callable[[jax.Array, Leaves, Gradients], Gradients]
-    """From a step's number, the carry before it and the gradients after it, to those before."""
+    """Takes a step's number, the carry before it and the gradients after it, and returns the
+    gradients before it."""
     unroll: int
     one_at_a_time: bool
-    """Without this, XLA may recompute all of a trip's steps before it reverses one. For light
-    steps that takes little memory, and it is what makes unrolling them pay."""
+    """Whether to put a barrier between the reversals in one trip. Without it XLA may recompute all
+    of a trip's steps before it reverses one, which holds more but makes unrolling light steps
+    pay."""
     slot_of: Callable[[jax.Array], jax.Array] = lambda level: level
-    """Where in the arrays a level of the stack is."""
+    """Maps a level of the stack to its row in the arrays."""
     scopes: tuple[str, str] = ("advancing", "reversing")
     has_spare_slot: bool = False
     """Whether a slot lies above all that the moves fill."""
 
     def _advances(self, move: revolve.Move) -> jax.Array:
-        """Reversing 8 steps needs 7 advances. With `unroll=8` those would run one by one, each
-        waiting for the host. So advance 8, into the spare slot."""
+        """How many steps to advance for a move.
+
+        Reversing 8 steps needs 7 advances, and with `unroll=8` those would run one by one, each
+        waiting for the host. So it advances 8, into the spare slot.
+        """
         if not self.has_spare_slot:
             return move.advance
         is_one_short = (move.reverse > 0) & ((move.advance + 1) % self.unroll == 0)

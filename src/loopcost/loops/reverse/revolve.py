@@ -9,7 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 MOST_MOVES = 200_000
-"""The table is built while tracing, and becomes a constant of the program."""
+"""The most rows in the table of moves, which is built while tracing and becomes a constant."""
 
 
 class Move(NamedTuple):
@@ -46,7 +46,10 @@ def _repeats(count: int, slots: int) -> int:
 
 
 def fewest_slots(count: int) -> int:
-    """With which the table stays within `MOST_MOVES`: it has two for each run of reversed steps."""
+    """The fewest slots that keep the table within `MOST_MOVES`.
+
+    It has two moves for each run of reversed steps.
+    """
 
     def small_enough(slots: int) -> bool:
         repeats = _repeats(count, slots)
@@ -63,7 +66,10 @@ def _first_advance(count: int, slots: int) -> int:
 
 
 def moves(count: int, slots: int) -> list[Move]:
-    """Reverse `count` steps. Slot number `slots`, one past the last, is the working state."""
+    """The table of moves that reverses `count` steps.
+
+    Slot number `slots`, one past the last, is the working state.
+    """
     table = []
     pending = [(0, count, 0)]
     while pending:

@@ -28,7 +28,8 @@ class Trail(NamedTuple):
 
     stride: jax.Array
     steps: jax.Array
-    """Under `vmap`, the most that any element took, so that all share one schedule."""
+    """The steps taken. Under `vmap` it is the most that any element took, so that all share a
+    schedule."""
     own_steps: jax.Array
     stack: Leaves
 
@@ -59,9 +60,13 @@ class Stepping:
     def _trip(
         self, step: Callable[[Tree, bool], Tree], going: Callable[[Tree], jax.Array]
     ) -> Callable[[Tree], Tree]:
-        """`unroll` steps. `step(held, may_be_over)` must change nothing once the loop is over."""
+        """One trip of a loop, which takes `unroll` steps.
+
+        `step(held, may_be_over)` must change nothing once the loop is over.
+        """
         # A step past the end is computed and thrown away, which spares a branch. But it could be
-        # seen to happen, or never end, if it holds an effect, a callback or a loop of its own.
+        # seen to happen, or never end, if it holds an effect, a callback or a loop of its own
+        # (as in https://github.com/jax-ml/jax/issues/2947).
         parts = self.loop.cond, self.loop.body
         must_not_run = any(part.effects for part in parts) or any(
             kinds.holds(kind, *parts) for kind in (kinds.is_while, kinds.is_callback)
@@ -101,8 +106,11 @@ class Stepping:
     def run_with_checkpoints(
         self, operands: WhileOperands, layout: Layout, slots: Slots
     ) -> tuple[Leaves, Trail]:
-        """Left to `vmap`, every step would select between two whole stacks. So this loop goes on
-        while any element does, and one that has stopped keeps its carry."""
+        """The final carry, and the checkpoints on the way.
+
+        Under `vmap` JAX would select between two whole stacks at every step. So this loop goes on
+        while any element does, and a stopped one keeps its carry.
+        """
         Held = tuple[jax.Array, Leaves, Trail]
 
         def step(held: Held, may_be_over: bool) -> Held:

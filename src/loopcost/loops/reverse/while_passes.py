@@ -22,7 +22,7 @@ from loopcost.loops.reverse.reversal import Reversal, Slots
 from loopcost.loops.reverse.stepping import Stepping, Trail, select
 
 BYTES_TO_TRACK_A_SLOT = 16
-"""Each slot has a step's number, in a few arrays."""
+"""An allowance for the step's number that each slot has, in a few arrays."""
 BYTES_TO_TRACK_A_STEP = 2048
 """A step that is written out has a few dozen counters and flags, each of which takes a buffer."""
 
@@ -34,15 +34,15 @@ class _Gradients(NamedTuple):
 
 @dataclass(frozen=True)
 class WhilePasses:
-    """A `derivatives.Reversible`, from a while loop's operands to its final carry."""
+    """A while loop's forward and backward passes, as a `derivatives.Reversible`."""
 
     stepping: Stepping
     step: StepAnalysis
     slot_count: int
     while_loop: Callable[..., object]
-    """Our own, with `max_steps`, `unroll` and `slots` to be given."""
+    """`loopcost.while_loop`, with `max_steps`, `unroll` and `slots` still to be given."""
     advancing_body: core.ClosedJaxpr | None = None
-    """What computes the states, if that is not the body itself."""
+    """The body that computes the states, if that is not the loop's own."""
 
     @property
     def _layout(self) -> Layout:
@@ -50,7 +50,10 @@ class WhilePasses:
 
     @property
     def _has_spare_slot(self) -> bool:
-        """For `Reversal` to finish a trip in, which saves a wait only if that has 3 steps."""
+        """Whether to keep a slot for `Reversal` to finish a trip in.
+
+        That saves a wait only if a trip has at least 3 steps.
+        """
         return self.stepping.unroll > 2
 
     def _stack_of(self, count: int) -> Slots:
@@ -100,7 +103,10 @@ class WhilePasses:
         return replace(self, advancing_body=derivatives.through_its_rules(loop.body, of_body))
 
     def _by_while_loop(self, of_cond: Leaves, step: Callable[..., tuple], init: tuple) -> tuple:
-        """The test reads the first part of the carry."""
+        """A while loop with this one's test and options.
+
+        The test reads the first part of its carry.
+        """
 
         def goes_on(held: tuple) -> jax.Array:
             return jaxprs.evaluate(self.stepping.loop.cond, [*of_cond, *held[0]])[0]

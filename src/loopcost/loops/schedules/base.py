@@ -13,13 +13,16 @@ class Schedule(ABC):
 
     @abstractmethod
     def bytes(self, sizes: Sizes) -> int:
-        """What its gradient holds, beyond `sizes.fixed`."""
+        """The bytes that this schedule's gradient holds, beyond `sizes.fixed`."""
 
     @abstractmethod
     def build(self, stretches: Stretches) -> Stretch:
-        """The whole units."""
+        """The function that takes the steps of all the full units.
+
+        A unit is a `block` of steps, or one step.
+        """
 
     def build_rest(self, stretches: Stretches) -> Stretch:
-        """The steps that are too few to make a unit."""
+        """The function that takes the last steps, which are too few to fill a unit."""
         rest = stretches.of_steps(stretches.units.rest)
         return stretches.checkpointed(rest, 1, 1, stretches.policy)

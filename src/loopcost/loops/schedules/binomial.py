@@ -41,7 +41,8 @@ class Binomial(Schedule):
 
     @classmethod
     def filling(cls, sizes: Sizes, room: int) -> "Binomial":
-        """With the most slots that fit, or else with the fewest that its table allows."""
+        """The schedule with the most slots that fit in `room`, or else with the fewest that its
+        table allows."""
         most = sizes.units.count - 1
         fewest = min(revolve.fewest_slots(sizes.units.count), most)
         more = max(room - cls(fewest).bytes(sizes), 0) // max(_slots(sizes, 1).bytes, 1)
@@ -76,13 +77,15 @@ class _Gradients(NamedTuple):
 
 
 def _scope(name: str, trips: np.ndarray, unroll: int) -> str:
-    """The compiler cannot see the table, so the name tells `explain` a rolled loop's trips."""
+    """A name for a loop's scope that tells `explain` its mean trips, which the compiler cannot
+    see."""
     return f"{name}/mean_trips={trips.mean():.8f}" if unroll == 1 else name
 
 
 @dataclass(frozen=True)
 class _Passes:
-    """A `derivatives.Reversible`, from [carry, inputs] to [carry, accumulated inputs, ys].
+    """The scan's two passes, as a `derivatives.Reversible` from [carry, inputs] to [carry,
+    accumulated inputs, ys].
 
     The inputs are handed on so that steps after this loop add to the same gradients.
     """
@@ -91,7 +94,7 @@ class _Passes:
     slots: Slots
     is_accumulated: Mask
     advancing_body: core.ClosedJaxpr | None = None
-    """What computes the states, if that is not the body itself."""
+    """The body that computes the states, if that is not the scan's own."""
 
     @property
     def _carries(self) -> int:
@@ -134,7 +137,7 @@ class _Passes:
         return derivatives.jvp(self, primals[0], given, varying)
 
     def _by_scan(self, step: Callable[..., tuple], init: object, xs: object) -> tuple:
-        """`loopcost.scan` on this schedule, over the steps of the whole units."""
+        """Run `loopcost.scan` on this schedule, over the steps of the full units."""
         body, units = self.stretches.body, self.stretches.units
         steps = units.count * units.size
         xs = jax.tree.map(lambda x: x[units.rest :] if body.reverse else x[:steps], xs)

@@ -18,13 +18,13 @@ from loopcost.loops.schedules.sizes import Sizes
 from loopcost.loops.schedules.stock import Stock
 from loopcost.loops.schedules.units import Units
 
-WORTHWHILE = 0.75
+MOST_SHARE_OF_STOCK = 0.75
 """The default leaves stock JAX only if that should hold less than this share of its memory. The
 rest is a margin, for XLA may not keep all that JAX saves."""
 TIE = 1.05
 """`lax.scan` recomputes nothing, so it wins unless it holds this much more than its checkpoint."""
 CLEARLY_MORE = 1 / 20
-"""Of the units, how many more a simpler schedule must recompute to lose to another."""
+"""A simpler schedule loses to another only if it recomputes this share of the units more."""
 
 
 class Choice(NamedTuple):
@@ -68,18 +68,22 @@ def without_a_limit(sizes: Sizes, options: ScanOptions) -> Schedule:
 
 
 def _never_worse(sizes: Sizes) -> Schedule:
-    """The smaller of JAX's two lines, unless chunks clearly beat it. None takes a second pass."""
+    """The smaller of `lax.scan` and its checkpoint, unless chunks clearly hold less.
+
+    None of the three takes a second extra pass.
+    """
     plain, checkpointed = Stock(checkpointed=False), Stock(checkpointed=True)
     stock = plain if plain.bytes(sizes) <= TIE * checkpointed.bytes(sizes) else checkpointed
     chunks = Chunks.smallest(sizes)
     # XLA may keep residuals where the weights' gradient will go, so less than that saves nothing.
-    if chunks.bytes(sizes) + sizes.step.weight_bytes <= WORTHWHILE * stock.bytes(sizes):
+    if chunks.bytes(sizes) + sizes.step.weight_bytes <= MOST_SHARE_OF_STOCK * stock.bytes(sizes):
         return chunks
     return stock
 
 
 def _offers(sizes: Sizes, name: str | None, room: int) -> Iterator[Schedule]:
-    """Those that `checkpoint=name` allows, fastest first, and sized to `room` if they can be."""
+    """The schedules that `checkpoint=name` allows, fastest first, and sized to `room` if they can
+    be."""
     count = sizes.units.count
     if name in (None, "none"):
         yield Everything()
@@ -103,13 +107,16 @@ def _offers(sizes: Sizes, name: str | None, room: int) -> Iterator[Schedule]:
 
 @dataclass(frozen=True)
 class UnderALimit:
-    """The `limits.Plans` of a scan."""
+    """The ways to differentiate a scan under a memory limit, as a `limits.Plans`."""
 
     sizes: Sizes
     options: ScanOptions
 
     def _choices(self, limit: int) -> Iterator[Choice]:
-        """Fastest first. Hoisting and unrolling are given up if no schedule fits with them."""
+        """The schedules to try, fastest first.
+
+        Hoisting and unrolling are given up if none fits with them.
+        """
         options, length = self.options, self.sizes.units.length
         not_hoisted, rolled = (
             Units.of(length, options.block, unroll, options.hoist, can_move=False)

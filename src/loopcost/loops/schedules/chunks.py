@@ -13,13 +13,15 @@ from loopcost.loops.schedules.units import Units, near_divisor
 @dataclass(frozen=True)
 class Chunks(Schedule):
     size: int
-    """The units from one checkpoint to the next."""
+    """How many units lie between one checkpoint and the next."""
     count: int
-    """The units that these chunks leave over come last, and keep all that they make."""
+    """How many full chunks there are. With 103 units in chunks of 10 there are 10. The 3 units left
+    over come last, and keep all that they make."""
 
     @classmethod
     def smallest(cls, sizes: Sizes) -> "Chunks":
-        """The checkpoints and the one open chunk hold least when they hold the same."""
+        """The chunks that hold least, which is when the checkpoints take as much as the one open
+        chunk."""
         units = sizes.units
         ideal = math.sqrt(units.count * sizes.checkpoint / sizes.open_unit)
         trips = max(round(ideal / units.unroll), 1)
@@ -31,11 +33,12 @@ class Chunks(Schedule):
         return cls(size, units.count // size)
 
     def tail(self, units: Units) -> int:
-        """The units that are not recomputed."""
+        """How many units come after the chunks, and so are not recomputed."""
         return units.count - self.count * self.size
 
     def filling(self, sizes: Sizes, room: int) -> "Chunks":
-        """The fewest chunks with which the rest still fits."""
+        """The schedule with the fewest chunks for which the units after them still fit in
+        `room`."""
 
         def fits(count: int) -> bool:
             return Chunks(self.size, count).bytes(sizes) <= room

@@ -11,7 +11,10 @@ from loopcost.loops.schedules.stretches import Stretch, Stretches
 
 
 def _is_plain_scan(parts: Sizes | Stretches) -> bool:
-    """Unrolled, `lax.scan` would copy `xs` to cut off a remainder, and put in no barrier."""
+    """Whether `lax.scan` itself will do.
+
+    Unrolled, it would copy `xs` to cut off a remainder, and put no barrier between steps.
+    """
     units = parts.units
     has_barriers = units.written_out > 1 and versions.BARRIERS_HOLD
     needs_our_loop = units.count % units.unroll > 0 or (

@@ -13,8 +13,8 @@ from loopcost.loops.schedules.stretches import Stretch, Stretches
 from loopcost.loops.schedules.units import near_divisor
 
 LONGEST_SINGLE_LEVEL = {True: 16, False: 4}
-"""By whether units are checkpointed. Up to so many, a second level saves less than one unit's
-residuals take, and is not worth its pass."""
+"""The most units that get a single level of loop, by whether units are checkpointed. For so few, a
+second level saves less than one unit's residuals, and is not worth its pass."""
 
 
 def even_levels(count: int, depth: int) -> list[int]:

@@ -37,11 +37,14 @@ class ScheduledScan(ConfiguredLoop):
     loop: TracedScan
     options: ScanOptions
     scan: Callable[..., tuple]
-    """`loopcost.scan` itself."""
+    """`loopcost.scan` itself, which this module cannot import."""
 
     @property
     def stays_an_equation(self) -> bool:
-        """A gradient that is made of JAX's own loops is batched well as it is."""
+        """Whether it must stay one equation.
+
+        A gradient made of JAX's own loops is batched well as it is.
+        """
         has_own_transpose = self.options.checkpoint == "binomial" or versions.has_next_checkpoint()
         return self.limit is not None or has_own_transpose
 
@@ -89,7 +92,7 @@ class ScheduledScan(ConfiguredLoop):
         return traced.intercepted_under(vmap, self._stock, operands, axes, ours)
 
     def _ahead_of_time(self, operands: Leaves) -> Leaves:
-        """Schedule now, as if every operand that can have a derivative had one."""
+        """Choose the schedule now, as if every operand that can have a derivative had one."""
         able = [avals.differentiable(operand) for operand in operands]
         try:
             try:
@@ -104,7 +107,8 @@ class ScheduledScan(ConfiguredLoop):
         return self._run(chosen, operands, keep_only(able, operands), warning)
 
     def _with_refusals(self, operands: Leaves, able: list[bool]) -> tuple[Leaves, list[bool]]:
-        """Some float can have no derivative, such as a clock that a callback reads. Find which."""
+        """Choose the schedule when some float can have no derivative, such as a clock that a
+        callback reads. It finds which by trying."""
         operands, able = list(operands), list(able)
         for i in compress(range(len(able)), list(able)):
             try:
@@ -153,7 +157,10 @@ class ScheduledScan(ConfiguredLoop):
         )
 
     def _run(self, chosen: Choice, operands: Leaves, varied: Leaves, warning: str = "") -> Leaves:
-        """`varied` are the operands again, where they bring a derivative."""
+        """Run the scan on a schedule.
+
+        `varied` holds those of the operands that bring a derivative.
+        """
         sizes, schedule = chosen
         stretches = Stretches.of(sizes, self.options.policy, self.scan)
         if warning:

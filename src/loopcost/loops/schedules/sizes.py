@@ -10,9 +10,10 @@ from loopcost.loops.memory.analysis import StepAnalysis
 from loopcost.loops.schedules.units import Units
 
 POSITION_BYTES = 4
-"""A step that fetches its own slice of `xs` saves where it was."""
+"""A step that fetches its own slice of `xs` saves its position, which takes this many bytes."""
 SLICE_WORTH_FETCHING = 1 / 8
-"""Of a step's residuals. A smaller slice of `xs` is simply saved with them."""
+"""A slice of `xs` is fetched again if it is over this share of a step's residuals, and else
+saved."""
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,16 @@ class Sizes:
     step: StepAnalysis
     units: Units
     accumulates_weights: bool
-    """False if it is not yet known which weights have a derivative. An accumulator for one that
-    has none would hide that it is the same at every step, and each step would save a copy."""
+    """Whether weights reach the steps through accumulators. It is False until it is known which
+    weights have a derivative, since an accumulator for another would make each step save a copy."""
 
     @cached_property
     def fetches_xs_again(self) -> bool:
-        """That takes a checkpoint whose policy saves all else. It would overrule any checkpoint
-        inside the step, and JAX's next checkpoint takes no such policy."""
+        """Whether the backward pass reads `xs` again instead of saving its slices.
+
+        That takes a checkpoint whose policy saves all else. It would overrule any checkpoint inside
+        the step, and that of `jax_remat3` takes no such policy.
+        """
         is_worth_it = self.step.x_bytes > SLICE_WORTH_FETCHING * self.step.residual_bytes
         is_possible = not versions.has_next_checkpoint()
         return is_worth_it and is_possible and not kinds.may_have_checkpoints(self.body.jaxpr)
@@ -50,7 +54,10 @@ class Sizes:
         return self.units.size * each
 
     def loops(self, levels: int) -> int:
-        """Each level of loop around the innermost holds a carry and a cotangent of its own."""
+        """The bytes that the loops around the innermost hold.
+
+        Each has a carry and a cotangent of its own.
+        """
         own_gradient = 0 if self.accumulates_weights else self.step.weight_bytes
         return (2 * self.step.carry_bytes + own_gradient) * levels
 
@@ -59,7 +66,8 @@ class Sizes:
         return self.units.length * self.step.y_bytes
 
     def joining(self, *counts: int) -> int:
-        """A second copy of `ys`, if there are several loops of these lengths, or a remainder."""
+        """The bytes of the second copy of `ys` that joins the outputs of several loops, or of a
+        remainder."""
         loops = [count for count in counts if count]
         has_remainder = any(count % min(self.units.unroll, count) for count in loops)
         joins_two_loops = len(loops) > 1 or has_remainder or self.units.rest > 0

@@ -18,7 +18,8 @@ from loopcost.loops.schedules.sizes import Sizes
 from loopcost.loops.schedules.units import Units
 
 Stretch = Callable[[State], tuple[State, Leaves]]
-"""Takes some steps, and returns their outputs stacked in the order of `xs`."""
+"""A stretch takes some steps from a state. It returns the next state, and their outputs stacked in
+the order of `xs`."""
 
 
 def merge_leading_axes(ys: Leaves) -> Leaves:
@@ -48,7 +49,8 @@ class Stretches:
         return replace(self, body=self.body.reading(inputs))
 
     def of_steps(self, steps: int) -> Stretch:
-        """One unit, or the rest."""
+        """The stretch that writes out so many steps: one unit, or the steps after the last full
+        unit."""
         unroll = self.units.unroll_inside
         if self.units.is_hoisted:
             unroll = unroll or self.units.unroll
@@ -64,7 +66,8 @@ class Stretches:
         return self.of_steps(self.units.size)
 
     def saving_all(self, stretch: Stretch) -> Stretch:
-        """`stretch`, saving what it makes but, where it can, not its slices of `xs`."""
+        """`stretch`, saving all that it makes for the gradient, but where it can not its slices of
+        `xs`."""
         if not self.fetches_xs_again:
             return stretch
         return self.saving(stretch, jax.checkpoint_policies.everything_saveable)
@@ -74,7 +77,7 @@ class Stretches:
         return self.repeat(self.saving_all(self.unit), count, self.units.unroll)
 
     def chain(self, *stretches: Stretch) -> Stretch:
-        """One stretch after another, in straight-line code."""
+        """The stretch that takes these one after another, in straight-line code."""
         if len(stretches) == 1:
             return stretches[0]
 
@@ -98,7 +101,7 @@ class Stretches:
             )
             return state, merge_leading_axes(ys)
 
-        # Left to `lax.scan`, a remainder would be cut off everything saved, which copies it.
+        # JAX 0.12.1's `lax.scan` would cut a remainder off everything saved, which copies it.
         rest = count % unroll
         main = functools.partial(loop, length=count - rest, unroll=unroll)
         return self.chain(main, functools.partial(loop, length=rest, unroll=1)) if rest else main
@@ -114,5 +117,5 @@ class Stretches:
 
     def saving(self, stretch: Stretch, policy: Policy, barrier: bool = False) -> Stretch:
         """`stretch`, saving for its gradient only its first state and what `policy` allows."""
-        sparing = policy and self.body.sparing_xs(policy)
+        sparing = policy and self.body.without_slices_of_xs(policy)
         return autodiff.checkpoint(stretch, prevent_cse=barrier, policy=sparing)

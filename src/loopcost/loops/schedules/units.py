@@ -7,7 +7,10 @@ SHORTEST_HOISTED_CHUNK = 4
 
 
 def near_divisor(count: int, size: int) -> int:
-    """Chunks that divide the length need no second copy of the body for a remainder."""
+    """A size near `size` that divides `count`, if there is one.
+
+    No remainder then needs a second copy of the body.
+    """
     return next((k for k in range(size, size // 2, -1) if count % k == 0), size)
 
 
@@ -24,7 +27,10 @@ class Units:
 
     @classmethod
     def of(cls, length: int, block: int, unroll: int, hoist: bool, can_move: bool) -> "Units":
-        """With `hoist` a unit is a loop, even if no work can move out of it."""
+        """The units of a scan with these options.
+
+        With `hoist` a unit is a loop, even if no work can move.
+        """
         size, is_hoisted = block, hoist and can_move
         if is_hoisted and block == 1:
             size = near_divisor(
@@ -36,7 +42,10 @@ class Units:
 
     @property
     def count(self) -> int:
-        """The whole units. The `rest` of the steps come after them."""
+        """How many full units the scan has.
+
+        With 103 steps in units of 10 there are 10, and `rest` is 3.
+        """
         return self.length // self.size
 
     @property

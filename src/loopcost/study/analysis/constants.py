@@ -11,7 +11,10 @@ from loopcost.measure.store import Run, StoredPoint
 
 
 def _line(times: dict[int, float]) -> tuple[float, float] | None:
-    """A step's time for each kernel, and besides them. A loop's counter is one kernel more."""
+    """A line through the times of a step: what each kernel adds, and what the step costs besides.
+
+    A loop's counter is one kernel more.
+    """
     if len(times) < 2:
         return None
     slope, intercept = np.polyfit(np.array(list(times)) + 1, list(times.values()), 1)

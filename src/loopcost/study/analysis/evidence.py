@@ -17,7 +17,7 @@ from loopcost.study import experiment_files, fingerprint
 from loopcost.study.analysis import tidy
 
 _WITHOUT_MEANING = re.compile(r"\((R|TM)\)| Processor\b")
-"""In the name of a CPU, which every caption repeats."""
+"""Words that say nothing in the name of a CPU, which every caption repeats."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class _Measurement:
 
     @property
     def source(self) -> str:
-        """What is compiled for a card does not depend on the host."""
+        """What it is a measurement of. What is compiled for a card does not depend on the host."""
         device = "compiled" if "card" in self.point.params else self.run.header["machine"]["device"]
         return f"{device}, JAX {self.run.jax}"
 
@@ -37,7 +37,10 @@ class _Measurement:
 
     @property
     def rank(self) -> tuple[bool, str]:
-        """A try in which nothing worked displaces no result."""
+        """A key by which the best try of a point sorts last.
+
+        One in which nothing worked displaces no result.
+        """
         return any(record.status == "ok" for record in self.point.records), self.when
 
     def made_by_same_programs(self, other: "_Measurement") -> bool:
@@ -46,7 +49,7 @@ class _Measurement:
 
 
 def _place(measurement: _Measurement) -> tuple[object, ...]:
-    """An order that does not depend on which folder a point is in."""
+    """A key to sort measurements by, which does not depend on which folder a point is in."""
     scalars = [
         (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
         for name, value in sorted(measurement.point.params.items())
@@ -78,7 +81,7 @@ def _added_up(
 
 
 def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """As `loopcost.results`, added up.
+    """The table of `loopcost.results`, with only the newest measurement of each point.
 
     The published runs fill in what no profile gives a reader: compiled counts, and benchmarks.
     """

@@ -17,7 +17,7 @@ from loopcost.workloads.shapes import TILE_SIZES, TRANSFORMER_SIZES
 _THREAD_LABELS = {"python loop": "Python loop", "equinox checkpointed scan": "Equinox"}
 _WHAT = ["experiment", "card", "jax", "variant"]
 _KEYS = list(dict.fromkeys([*_WHAT, *TILE_SIZES, *TRANSFORMER_SIZES]))
-"""What a prediction is of. A time scores it only if they agree in all of these."""
+"""The columns that say what a prediction is of. A time scores it only if they agree in all."""
 _TIMES = ["predicted_s", "low_s", "high_s"]
 
 
@@ -57,7 +57,7 @@ def _call_of_the_kernel(code: pd.Series, card: Card) -> roofline.Prediction:
 
 
 def _on_an_h200(code: pd.Series) -> roofline.Prediction:
-    """From code for the H100. They are one chip with other memory, and get the same kernels."""
+    """Predictions for an H200, from code for the H100. They are one chip with other memory."""
     h100, h200 = CARDS["H100"], CARDS["H200"]
     kernels = np.array(code.kernel_table) * [1, 1, h100.bandwidth_gb_s / h200.bandwidth_gb_s, 1]
     counts = kernels.tolist(), code.graph_launches, code.host_waits
@@ -133,7 +133,7 @@ def second_thread_ratios() -> pd.DataFrame:
 
 
 def transformer_code(results: pd.DataFrame) -> pd.DataFrame:
-    """Its compiled rows, less any from before CUDA graphs were counted."""
+    """The transformer's compiled rows, less any from before CUDA graphs were counted."""
     code = results.query("experiment == 'transformer_code'")
     has_graphs = code.reindex(columns=["graph_launches"]).graph_launches.notna()
     return code[has_graphs | (code.status != "ok")]
@@ -149,7 +149,7 @@ def layered_code(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def one_block_code(results: pd.DataFrame) -> pd.DataFrame:
-    """One block, at the thread's depth, on an H100."""
+    """The compiled rows of the model of one block, at the thread's depth, on an H100."""
     code = transformer_code(results).query("device == 'H100' and n == 3 and layers == 1")
     code = code[code.sweep.isna()]
     counts = code.groupby("run").variant.transform("size")
@@ -189,7 +189,8 @@ def for_cards(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def _comparable(rows: pd.DataFrame) -> pd.DataFrame:
-    """With the keys as text, since a table holds 7 as 7.0 if any other row lacks that size."""
+    """The rows with their keys as text, since a table holds 7 as 7.0 if any other row lacks that
+    size."""
 
     def text(value: object) -> str:
         is_number = isinstance(value, int | float)

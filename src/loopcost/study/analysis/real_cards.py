@@ -29,9 +29,11 @@ START = {
 }
 """The constants that are fitted, and the round figures that a fit starts from."""
 PULL_TO_START = 0.1
-"""So weak that it settles only what the rows leave open, such as a launch against a graph's."""
+"""How strongly a fit is drawn to `START`. It is so weak that it settles only what the rows leave
+open, such as a launch's cost against a graph's."""
 USUAL_LOG_ERROR = 0.2
-"""A row that is off by more counts less than by its square, so that a few odd ones cannot lead."""
+"""A row that is off by more than this counts less than by its square, so that odd ones cannot
+lead."""
 COVERAGE = 0.9
 FEWEST_FOR_A_RANGE = 10
 """A limit with fewer rows than this takes the range of all rows together."""
@@ -39,7 +41,10 @@ CLEARLY_APART = 1.1
 
 
 def reported() -> pd.DataFrame:
-    """`variant` is a row's label in the benchmark, which compiles it."""
+    """The times that others reported.
+
+    `variant` is a row's label in the benchmark that compiles it.
+    """
     rows = select.reported("gpu_times").fillna("")
     return rows.assign(variant=(rows.program + " " + rows.sizes).str.strip())
 

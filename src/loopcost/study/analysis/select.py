@@ -10,11 +10,11 @@ from loopcost.measure import table
 from loopcost.workloads.shapes import SIZES
 
 SHAPE = [*(size for size in SIZES if size not in ("T", "n")), "kernel"]
-"""What a figure keeps apart in panels. The two lengths are its axes."""
+"""The sizes that a figure keeps apart in panels. The two lengths are its axes."""
 _PLACE = ["variant", "sweep", "change", "device", "loop", "T", "n", "share", "trial", "flag"]
 _PLACE += ["experiment", "size", "of"]
 _ERRORS_OWN_WORDS = re.compile(r"^\w+Error(: |$)|RESOURCE_EXHAUSTED: |, context: \[\]")
-"""Its class and its code, which the status has said already."""
+"""An error's class and code, which a record's status has said already."""
 
 
 class MissingError(LookupError):
@@ -22,7 +22,7 @@ class MissingError(LookupError):
 
 
 class NotMeasuredError(MissingError):
-    """They did not try to."""
+    """The runs did not try to answer the question."""
 
     def __init__(self) -> None:
         super().__init__("these runs did not measure it.")
@@ -110,7 +110,7 @@ def cases(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def first_case(rows: pd.DataFrame) -> pd.DataFrame:
-    """For a sentence, which can speak of only one device and shape."""
+    """The rows of the first device and shape, since a sentence can speak of only one."""
     return next(cases(rows))[1]
 
 
@@ -137,12 +137,13 @@ def extreme(rows: pd.DataFrame, column: str, largest: bool = False) -> pd.Series
 
 
 def longest(rows: pd.DataFrame, size: str) -> pd.DataFrame:
-    """Those at the largest value of a size at which anything worked."""
+    """The rows at the largest value of a size at which anything worked."""
     return rows[rows[size] == rows[size][rows.status == "ok"].max()]
 
 
 def in_one_row(modelled: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
-    """Panels: what was reported and predicted for a card, and then each device that was timed."""
+    """Rows for one line of panels: what was reported and predicted for a card, and then each device
+    timed."""
     card = modelled.device[modelled.kind == "predicted"].iloc[0]
     first = modelled.assign(device=f"Reported, and predicted for the {card}")
     how = (

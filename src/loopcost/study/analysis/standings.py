@@ -18,7 +18,7 @@ WHILE, EQUINOX_WHILE = catalogue.WHILE.family, catalogue.EQUINOX_WHILE.family
 
 
 def _chosen_and_scored(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    """With `choosing`, the ratio in the first rounds, and `ratio`, that in the others."""
+    """The rows with two ratios: `choosing` from the first rounds, and `ratio` from the others."""
     if rows.empty:
         raise MissingError("these runs did not measure the benchmark.")
     rows = select.by_precedence(rows)[0]
@@ -38,7 +38,7 @@ def _chosen_and_scored(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
 
 
 def best(rows: pd.DataFrame, within_bytes: float = np.inf) -> pd.Series:
-    """The fastest in the choosing rounds, or a row of NaN if none fits."""
+    """The row that was fastest in the choosing rounds, or a row of NaN if none fits."""
     fitting = rows[(rows.temp_bytes <= within_bytes) & rows.choosing.notna()]
     if fitting.empty:
         return pd.Series(np.nan, rows.columns)
@@ -46,7 +46,7 @@ def best(rows: pd.DataFrame, within_bytes: float = np.inf) -> pd.Series:
 
 
 def scan_benchmark(results: pd.DataFrame) -> pd.DataFrame:
-    """Times over Equinox's, with a name for each `workload`."""
+    """The rows of `benchmark`, with times over Equinox's and a name for each `workload`."""
     rows = _chosen_and_scored(results.query("experiment == 'benchmark'"), EQUINOX)
     rows = rows.sort_values(["n", "loop"], kind="stable")
     is_transformer = rows.loop == "transformer"
@@ -105,7 +105,7 @@ def beyond_our_frontier(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def while_benchmark(results: pd.DataFrame) -> pd.DataFrame:
-    """Times over that of Equinox's checkpointed loop."""
+    """The rows of the while loops, with times over that of Equinox's checkpointed loop."""
     rows = results.query("experiment in ['early_stop', 'halting']")
     return _chosen_and_scored(rows, EQUINOX_WHILE)
 

@@ -20,7 +20,7 @@ from loopcost.measure.statistics import Ratio
 from loopcost.measure.store import Run, point_key
 
 FALSE_ALARMS = 0.05
-"""For the whole table, and not for each row."""
+"""The chance of a false alarm that is allowed for the whole table, and not for each row."""
 FEWEST_REPEATS = 3
 GROWTH = ("constant", "linear", "quadratic", "cubic")
 TOGETHER = "all cases together"
@@ -34,7 +34,10 @@ def _repeats_in(folder: Path) -> list[Path]:
 
 
 def read_sides(base: Path, new: Path) -> tuple[list[Run], list[Run]]:
-    """They are read together, so that two folders of one name get names that differ."""
+    """The two sides' runs.
+
+    They are read together, so that two folders of one name get names that differ.
+    """
     old, now = _repeats_in(base), _repeats_in(new)
     runs = {run.folder: run for run in store.read_runs(*old, *now)}
     return [runs[folder] for folder in old], [runs[folder] for folder in now]
@@ -72,7 +75,10 @@ def _rows(runs: Sequence[Run]) -> pd.DataFrame:
 
 
 def _side(rows: pd.DataFrame, case: str, place: str) -> Side:
-    """A point that failed as a whole is a failure of each variant that it had."""
+    """One case in one side's rows.
+
+    A point that failed as a whole is a failure of each of its variants.
+    """
     own = rows[rows.case == case]
     own = own if len(own) else rows[(rows.place == place) & (rows.variant == WHOLE_POINT)]
     if own.empty:
@@ -103,7 +109,10 @@ class _Noise:
         self.of_a_whole_run = unbiased * float((deviations.mean(axis=1) ** 2).mean() ** 0.5)
 
     def of(self, case: str) -> float:
-        """A few repeats may agree by luck, so it is never less than the cases' usual noise."""
+        """A case's noise.
+
+        A few repeats may agree by luck, so it is never less than the cases' usual noise.
+        """
         return max(self._by_case.get(case, 0), self._usual)
 
 

@@ -18,7 +18,10 @@ MEMORY = "memory of lax.scan / Equinox"
 
 
 def named(rows: pd.DataFrame) -> pd.DataFrame:
-    """Where there are two loops, "jax.checkpoint" must say which it is on."""
+    """The rows with fuller labels.
+
+    Where there are two loops, "jax.checkpoint" must say which it is on.
+    """
 
     def told(labels: pd.Series) -> pd.Series:
         renamed = labels.str.replace(catalogue.STOCK.family, ON_THE_STEP, regex=False)
@@ -35,7 +38,10 @@ def timed(results: pd.DataFrame, experiment: str = "transformer") -> pd.DataFram
 
 
 def predicted(results: pd.DataFrame, card: str, n: int = AUTHORS.n) -> pd.DataFrame:
-    """At the author's sizes. `ratio`, `held` and `moved` are over those of `lax.scan`."""
+    """The predicted rows at the author's sizes.
+
+    `ratio`, `held` and `moved` are over `lax.scan`'s.
+    """
     code = predictions.layered_code(results)
     code = code[(code.device == card) & (code.n == n) & code.sweep.isna()]
     plain = select.one(code, variant="lax.scan")
@@ -72,7 +78,7 @@ def with_both_written_out(rows: pd.DataFrame, results: pd.DataFrame) -> pd.DataF
 
 
 def _findings(case: pd.DataFrame) -> dict[str, float]:
-    """The thread's four, from the rows of one point."""
+    """The thread's four findings, from the rows of one point."""
     by_variant = case.set_index("variant").reindex(["lax.scan", *BESIDE_PLAIN_SCAN])
     held = by_variant.temp_bytes
     return {**by_variant.ratio[BESIDE_PLAIN_SCAN], MEMORY: held["lax.scan"] / held["Equinox"]}

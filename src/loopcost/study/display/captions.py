@@ -25,7 +25,10 @@ def _of_a_run(rows: pd.DataFrame) -> str:
 
 
 def _age(rows: pd.DataFrame) -> str:
-    """Nothing, if today's code makes the very programs that were measured."""
+    """Words for how old these rows are.
+
+    There are none if today's code makes the very same programs.
+    """
     verdicts = evidence.commits_by_verdict(rows)
 
     def at(commits: set[str]) -> str:
@@ -42,5 +45,5 @@ def _age(rows: pd.DataFrame) -> str:
 
 
 def source(rows: pd.DataFrame) -> str:
-    """What a thread reported is of no run, and is left out."""
+    """Words for the kind, device and version of some rows. What a thread reported is left out."""
     return "; ".join(_of_a_run(run) for _, run in rows.groupby("run", sort=False))

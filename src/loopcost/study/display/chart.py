@@ -18,7 +18,7 @@ from loopcost.study.display import show
 
 SMALLEST_FONT_PT = 8.5
 PIXELS_AN_INCH = 96
-"""In CSS."""
+"""The pixels to an inch in CSS."""
 STYLE = sns.axes_style("whitegrid") | {"font.family": "DejaVu Sans", "font.size": 9.5}
 STYLE |= {"axes.titlesize": 9.5, "text.parse_math": False, "grid.color": "#ececec"}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
@@ -28,7 +28,7 @@ STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "loopcost"}
 @dataclass(frozen=True)
 class Chart:
     draw: Callable[[bool], Figure]
-    """Given whether it is for a phone."""
+    """Draws the figure, given whether it is for a phone."""
     data: pd.DataFrame
     """A row for each point: its panel, series, kind, x and y, and the ends of any interval."""
 
@@ -37,7 +37,7 @@ class Chart:
         return str(self.data.to_csv(index=False, float_format="%.4g", lineterminator="\n"))
 
     def markdown(self, caption: str) -> str:
-        """A column for each x."""
+        """The chart's data as Markdown, with a column for each x."""
         x, y = self.data.columns[3:5]
 
         def cell(row: pd.Series) -> str:

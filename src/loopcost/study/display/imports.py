@@ -15,7 +15,10 @@ def _defined(statement: ast.stmt) -> list[str]:
 
 
 def _globals(scope: symtable.SymbolTable) -> set[str]:
-    """Not a function's own variables, though one may share its name with a module."""
+    """The global names that a scope reads.
+
+    A function's own variable may share its name with a module.
+    """
     names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
     return names.union(*map(_globals, scope.get_children()))
 
@@ -34,7 +37,10 @@ def _lines(wanted: set[str], context: ast.Module, module: str | None) -> Iterato
 
 
 def added_to(code: str, context: str, module: str | None = None) -> str:
-    """`context` is the source that it was taken from, which may be that of a `module`."""
+    """`code`, with the imports that it needs.
+
+    `context` is the source that it was taken from, which may be that of a `module`.
+    """
     used = _globals(symtable.symtable(code, "code", "exec"))
     own = {name for statement in ast.parse(code).body for name in _defined(statement)}
     lines = list(_lines(used - own, ast.parse(context), module))

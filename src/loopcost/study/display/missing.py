@@ -12,7 +12,10 @@ from loopcost.study.display import show
 
 
 class Notices:
-    """Of one notebook. Each failure is told where it matters, and what was not measured once."""
+    """One notebook's notices.
+
+    Each failure is told where it matters, and what was not measured only once.
+    """
 
     def __init__(self, has_own_kernel: bool = False) -> None:
         self._has_told, self._instead = False, ", without `kernel`," if has_own_kernel else ""
@@ -33,7 +36,10 @@ class Notices:
 
 
 class _UnderTold(ast.NodeTransformer):
-    """IPython can replace a traceback, but papermill would still stop there. So wrap each cell."""
+    """Wraps each cell, to turn a missing result into a notice.
+
+    IPython can replace a traceback, but papermill would still stop there.
+    """
 
     def visit_Module(self, cell: ast.Module) -> ast.Module:
         if not cell.body:

@@ -41,11 +41,12 @@ KINDS: dict[str, dict[str, object]] = {
 }
 PHONE_INCHES, ROW_INCHES = 3.7, 10
 LABEL_COLUMNS = {False: 22, True: 16}
-"""At which a label wraps, by whether it is for a phone."""
+"""The width in characters at which a label wraps, by whether it is for a phone."""
 
 
 def _palette(labels: Iterable[str]) -> dict[str, str]:
-    """The colour of the longest name that a label starts with, or else the next spare one."""
+    """A colour for each label: that of the longest name that it starts with, or else the next spare
+    one."""
     spare = itertools.cycle([BLUE, VERMILION, GREEN, PINK, ORANGE, "#555555"])
     return {
         label: COLOURS.get(max(filter(label.startswith, COLOURS), key=len, default=""))
@@ -63,7 +64,10 @@ def _drawable(rows: pd.DataFrame, y: str) -> pd.DataFrame:
 def _panels(
     titles: list[str], width: float, height: float, is_narrow: bool
 ) -> tuple[Figure, list[Axes]]:
-    """Up to three stand in one row. On a phone each has a row of its own."""
+    """A figure and its panels.
+
+    Up to three stand in one row, and on a phone each has a row of its own.
+    """
     across = 1 if is_narrow else len(titles) if len(titles) <= 3 else 2
     down = math.ceil(len(titles) / across)
     width = PHONE_INCHES if is_narrow else width if across == 1 else ROW_INCHES
@@ -123,7 +127,7 @@ def _short(number: int) -> str:
 
 
 def _apart(ticks: list[int], most: int) -> list[int]:
-    """Those whose labels have room on a log axis, and always the last."""
+    """The ticks whose labels have room on a log axis, and always the last."""
     kept, least_ratio = ticks[-1:], (ticks[-1] / ticks[0]) ** (1 / most)
     for tick in reversed(ticks[:-1]):
         if kept[-1] / tick >= least_ratio:

@@ -40,7 +40,10 @@ def notice(error: Exception) -> str:
 
 
 def check(holds: object, found: str) -> None:
-    """Stands beside a claim that a rerun could make false, and says what this run found."""
+    """Show what this run found, beside a claim that a rerun could make false.
+
+    If it does not hold, say so.
+    """
     if re.search(r"\bnan\b", found):
         raise MissingError("these runs lack a figure that it needs.")
     if holds:
@@ -77,7 +80,7 @@ def markdown(rows: pd.DataFrame, caption: str) -> str:
 
 
 def table(rows: pd.DataFrame, caption: str, of: pd.DataFrame | None = None) -> None:
-    """`of` are the results that it was made from, for the caption to say where they are from."""
+    """Show a table. `of` are the results that it was made from, whose source the caption gives."""
     text(markdown(rows, caption if of is None else f"{caption} {provenance(of)}"))
     if of is not None:
         failures(of)

@@ -19,7 +19,7 @@ class Timings(Generic[Name]):
 
     entries: Mapping[Name, Entry]
     timed: bool = True
-    """False where a time would mean nothing, as in an interpreter that simulates each thread."""
+    """Whether to time them. A time means nothing in an interpreter that simulates each thread."""
     more_rounds: float = 1
     """A factor on the fewest rounds that the profile takes."""
     control: bool = True

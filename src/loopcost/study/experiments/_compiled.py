@@ -15,7 +15,10 @@ COUNTS_OF_WORK = ("total_bytes", "flops", "bytes_moved", "bytes_copied")
 
 
 def record(found: Explanation, **facts: object) -> Record:
-    """It holds no time. The table of results prices its `kernel_table` with today's constants."""
+    """A compiled record, which holds no time.
+
+    The results price its `kernel_table` by today's constants.
+    """
     facts |= {name: getattr(found, name) for name in (*COUNTS, *COUNTS_OF_WORK)}
     return Record(
         "", "compiled", "ok", "", found.trace_s, found.compile_s, found.temp_bytes, facts=facts

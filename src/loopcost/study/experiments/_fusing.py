@@ -38,7 +38,8 @@ def problem(loop: str, n: int, size: int) -> Problem:
 
 
 def _fused(function: Function) -> Function:
-    """Sizes that `fuse` leaves alone are measured too, so its warning is expected."""
+    """`fuse`, without its warning that nothing changed, since sizes that it leaves are measured
+    too."""
 
     def quietly(*args: object) -> object:
         with warnings.catch_warnings():

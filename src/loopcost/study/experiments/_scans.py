@@ -46,5 +46,5 @@ def scans(
 
 
 def temp_bytes(function: Callable[..., object], args: Sequence[object]) -> int:
-    """Of a program that may be timed later, and is then not compiled again."""
+    """A program's temporary memory. If the program is timed later, it is not compiled again."""
     return builds.of_this_process().compile(program.lower(function, args)).temp_bytes

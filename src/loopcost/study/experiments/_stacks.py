@@ -17,13 +17,17 @@ _LAYOUT = re.compile(r"\{.*?\}")
 
 
 def _is_a_stack_of_stacks(op: Operation, shape: Shape) -> bool:
-    """Unrolled, its first axis is split into trips and the steps of a trip."""
+    """Whether an array stacks a residual over both loops.
+
+    Unrolled, its first axis is split into trips and the steps of a trip.
+    """
     inner = [shape.layers, shape.batch]
     return any(inner in (dims[1:3], dims[2:4]) and dims[0] <= shape.n for _, dims in op.arrays)
 
 
 def _bytes_restacked(module: Module, name: str, shape: Shape) -> int:
-    """Moved by the kernels that fill, write, join or read such a stack, over all their trips."""
+    """The bytes moved by the kernels that fill, write, join or read such a stack, over all their
+    trips."""
     around, total = module.computations[name], 0
     for op in (op for _, run in graphs.runs(module, name) for op in run):
         if op.opcode == "while":

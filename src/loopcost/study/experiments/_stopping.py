@@ -22,7 +22,7 @@ from loopcost.workloads.loop import Loop
 
 RIVALS = [EQUINOX_WHILE, EQUINOX_BOUNDED, having(UNDER_COND, checkpoint=1)]
 SHARES = (0.01, 0.1, 1.0)
-"""About how much of its bound a loop takes."""
+"""The shares of its bound that a loop is made to take, roughly."""
 
 
 def ours(factors: Iterable[int]) -> list[Variant]:
@@ -30,7 +30,10 @@ def ours(factors: Iterable[int]) -> list[Variant]:
 
 
 def workload(loop: str, n: int, share: float, devices: int = 1, **size: Any) -> Loop:
-    """((loss, steps taken), gradient). The share only sets arguments."""
+    """A while loop whose step returns ((loss, steps taken), gradient).
+
+    `share` only sets its arguments.
+    """
     if loop == "halting transformer":
         mesh = transformer.data_parallel(devices) if devices > 1 else None
         return halting.gradient(transformer.Shape(n, **size), share, mesh)

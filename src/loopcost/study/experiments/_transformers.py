@@ -41,12 +41,12 @@ AGAINST_WRITING_OUT = [PLAIN, PYTHON_AND_LAYER, BOTH_WRITTEN_OUT]
 """These are built alone, since the time to compile is the price of writing out both loops."""
 
 CARD_SHARE = 0.8
-"""Of what JAX may allocate, how much the residuals of `lax.scan` are to fill."""
+"""The share of what JAX may allocate that the residuals of `lax.scan` are to fill."""
 SAVED_PER_VALUE = 80
 """About how many values `lax.scan` saves in a step, for each one of the one block's carry."""
 SAVED_PER_WIDTH, SAVED_PER_LENGTH = 55, 3 * layered.HEADS
-"""The same for one token of one layer: its activations, and its attention weights. Those are kept
-in both 16 and 32 bits."""
+"""About how many values `lax.scan` saves for one token of one layer, per unit of width and of
+length. The second is for the attention weights, which are kept in both 16 and 32 bits."""
 
 
 class Size(TypedDict):
@@ -60,7 +60,7 @@ class Size(TypedDict):
 
 
 def _dtype(plan: Plan) -> str:
-    """Also refuses sizes that neither model can have."""
+    """The type to compute in. It also refuses sizes that neither model can have."""
     if (plan.width or 0) % 2:
         raise ValueError(f"width must be even, for the sines and cosines, not {plan.width}")
     if (plan.batch or 0) % plan.devices:
@@ -74,7 +74,10 @@ def _batch_that_fits(plan: Plan, saved_values: int, most: int) -> int:
 
 
 def one_block_size(plan: Plan, cpu_batch: int) -> Size:
-    """On a GPU, the batch with which `lax.scan` at n=48 fills most of the card."""
+    """The sizes of the model of one block.
+
+    On a GPU, `lax.scan` at n=48 then fills most of the card.
+    """
     usual = (16, 8) if plan.profile == "smoke" else (1024, 512) if plan.gpu else (128, 64)
     width, length = plan.width or usual[0], plan.length or usual[1]
     batch = 2 if plan.profile == "smoke" else cpu_batch
@@ -90,7 +93,10 @@ def layers_of(plan: Plan) -> int:
 
 
 def layered_size(plan: Plan) -> Size:
-    """On a GPU, the author's, with a smaller batch if `lax.scan` would not fit at `DEEP_N`."""
+    """The sizes of the model with layers.
+
+    On a GPU they are the author's, with a smaller batch if `lax.scan` would not fit at `DEEP_N`.
+    """
     is_authors = plan.gpu and plan.profile != "smoke"
     usual = (AUTHORS.width, AUTHORS.length) if is_authors else (96, 128)
     usual = (16, 8) if plan.profile == "smoke" else usual
@@ -120,7 +126,8 @@ def depths(plan: Plan, usual: Iterable[int]) -> list[int]:
 
 
 def at_depth(variants: Iterable[Variant], n: int) -> list[Variant]:
-    """Without the Python loops, where writing out n scans and their gradient takes too long."""
+    """The variants for a depth of n, without the Python loops where those take too long to
+    compile."""
     return [v for v in variants if n <= LONGEST_PYTHON_LOOP or v not in (PYTHON, PYTHON_AND_LAYER)]
 
 

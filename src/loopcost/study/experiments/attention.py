@@ -36,7 +36,7 @@ def work(plan: Plan, T: int, batch: int, dtype: str, unrolls: list[int]) -> Timi
 
     @cache
     def expected() -> list[np.ndarray]:
-        """For the last sequence alone, so that the reference's T by T scores always fit."""
+        """The right answer for the last sequence alone, so that its T by T scores always fit."""
         return to_host(attention.reference(*(x[-1:].astype(jnp.float32) for x in qkv)))
 
     def check(output: jax.Array) -> dict[str, float]:

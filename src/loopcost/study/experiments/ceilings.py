@@ -16,7 +16,7 @@ from loopcost.study.plan import Plan, Point, Priority
 
 NO_GRAPHS = {"XLA_FLAGS": "--xla_gpu_enable_command_buffer="}
 COPIES = 16
-"""In one call, so that dispatching the call is a small part of its time."""
+"""The copies in one call, so many that dispatching the call is a small part of its time."""
 TINY_BYTES = 1024
 
 
@@ -42,7 +42,7 @@ def points(plan: Plan) -> Iterator[Point]:
 
 
 def tiny_kernels(count: int, x: jax.Array) -> jax.Array:
-    """The barriers keep them from being fused into one."""
+    """So many kernels that do almost nothing. Barriers keep them from being fused into one."""
     for _ in range(count):
         x = lax.optimization_barrier(0.5 * x + 1)
     return x
@@ -53,7 +53,8 @@ def scanned(kernels: int, n: int, x: jax.Array, _: jax.Array) -> jax.Array:
 
 
 def until_told(kernels: int, n: int, x: jax.Array, end: jax.Array) -> jax.Array:
-    """The end is an argument, so the compiler cannot count the trips."""
+    """A loop of tiny kernels whose end is an argument, so that the compiler cannot count its
+    trips."""
     return lax.fori_loop(0, end, lambda _, x: tiny_kernels(kernels, x), x)
 
 
@@ -68,12 +69,16 @@ LOOPS = {"scan": scanned, "while_loop": until_told, "cond": under_cond}
 
 
 def copies_in_a_loop(x: jax.Array) -> jax.Array:
-    """The first pass stands outside, or XLA would copy the argument to begin the loop's carry."""
+    """Copies made by a loop.
+
+    The first stands outside it, or XLA would copy the argument for the carry.
+    """
     return lax.fori_loop(1, COPIES, lambda _, x: tiny_kernels(1, x), tiny_kernels(1, x))[:8]
 
 
 def copies_written_out(x: jax.Array) -> jax.Array:
-    """One CUDA graph, where a loop would make two launches for a microsecond of copying."""
+    """Copies in one CUDA graph, where a loop would make two launches for a microsecond of
+    copying."""
     return tiny_kernels(COPIES, x)[:8]
 
 

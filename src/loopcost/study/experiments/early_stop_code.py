@@ -55,7 +55,7 @@ class _Tally:
 @dataclass(frozen=True)
 class _Counting(Rewrite):
     tallies: list[_Tally] = field(default_factory=list)
-    """One for each while loop, an outer one before those inside it."""
+    """A tally for each while loop, an outer one before those inside it."""
 
     drops_custom_jvps = True
 
@@ -85,7 +85,7 @@ def mean_trips(step: Callable[..., object], args: tuple[object, ...]) -> list[fl
 
 @cache
 def _compiled_once(card: str, loop: str, n: int, variant: Variant) -> Explanation:
-    """The share of its bound that a loop takes changes only its arguments."""
+    """One compile serves every share of the bound, since that changes only the loop's arguments."""
     make_step, args = _stopping.workload(loop, n, share=1)
     return explain_for_a_card(make_step(strategy(variant)), *args, card=card)
 

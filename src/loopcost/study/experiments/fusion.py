@@ -14,11 +14,14 @@ from loopcost.workloads.other_packages import statsmodels_loss
 
 SIZE = 4
 RIVALS = {Variant("statsmodels"): True, Variant("statsmodels", tolerance=0): False}
-"""And whether each settles."""
+"""statsmodels' variants, and whether each stops updating a covariance that has converged."""
 
 
 def steps(loop: str, plan: Plan) -> int:
-    """A GPU takes some hundreds of microseconds for a step, and so does a batch on a CPU."""
+    """The loop's length.
+
+    It is short where a step takes hundreds of microseconds: on a GPU, or in a batch.
+    """
     return 50 if loop == "many_kalmans" or plan.gpu else plan.pick(200, 2000, 2000)
 
 

@@ -16,7 +16,10 @@ BOUND = 100
 
 
 def size_of(plan: Plan) -> dict[str, Any]:
-    """On a CPU, smaller than the thread's model, since it takes up to a hundred steps."""
+    """The model's sizes.
+
+    On a CPU they are smaller than the thread's, since it takes up to 100 steps.
+    """
     size = one_block_size(plan, cpu_batch=4)
     if not plan.gpu and plan.profile != "smoke":
         size |= {"width": plan.width or 64, "length": plan.length or 32}

@@ -20,7 +20,7 @@ from loopcost.workloads.catalogue import (
 
 SHAPE = transformer.Shape(n=8, width=32, length=16, batch=32)
 SCORED = 20
-"""The last batches, over which the steps taken are averaged."""
+"""How many of the last batches the steps taken are averaged over."""
 
 
 def points(plan: Plan) -> Iterator[Point]:

@@ -62,7 +62,7 @@ def points(plan: Plan) -> Iterator[Point]:
     backend = "Mosaic GPU" if plan.gpu and not plan.triton else "Triton"
 
     def batch(T: int, copies: int) -> int:
-        """The thread's, halved until the card holds that many copies of X."""
+        """The thread's batch, halved until the card holds that many copies of the input."""
         size, row_bytes = THREAD_BATCH, copies * T * tiling.columns * jnp.dtype(dtype).itemsize
         while size > 1 and size * row_bytes > (plan.device_bytes or 0):
             size //= 2

@@ -67,7 +67,10 @@ def _smoke(plan: Plan, size: Size, variants: list[Variant]) -> Iterator[Point]:
 
 
 def _with_layers(plan: Plan) -> Iterator[Point]:
-    """The depth of the launch script comes first, and most of its builds serve both curves."""
+    """The points of the model with layers.
+
+    The launch script's depth comes first, and most of its builds serve both curves.
+    """
     point = partial(_point, plan, layered_size(plan))
     lengths = depths(plan, (SCRIPT_N, THREAD_N))
     first, *others = lengths
@@ -144,7 +147,7 @@ def work(
 
 
 def _takes(scan: Callable[..., object], options: Mapping[str, object]) -> bool:
-    """A reader's scan need not have an `unroll`."""
+    """Whether a reader's scan takes these options. It need not have an `unroll`."""
     try:
         inspect.signature(scan).bind_partial(**options)
     except TypeError:

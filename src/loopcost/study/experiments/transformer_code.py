@@ -79,7 +79,10 @@ def _one_block(plan: Plan) -> Iterator[Point]:
 
 
 def _with_layers(plan: Plan) -> Iterator[Point]:
-    """First come the points that a Hopper card would measure first, and so could score."""
+    """The points of the model with layers.
+
+    First come those that a Hopper card would measure first.
+    """
     point = partial(_point, plan, layers_of(plan))
     first, *others = depths(plan, plan.pick((), (SCRIPT_N,), (SCRIPT_N, THREAD_N)))
     variants = FOR_LAYERS if plan.full else FEW_FOR_LAYERS
@@ -107,8 +110,10 @@ def points(plan: Plan) -> Iterator[Point]:
 
 
 def _with_equinox_trips(found: Explanation, n: int, inner: int) -> Explanation:
-    """Equinox's backward loop advances or reverses on each trip, for a count that no compiler
-    knows. It is found by running a tiny loop of the same length."""
+    """The counts, given the trips of Equinox's backward loop, which no compiler knows.
+
+    They are found by running a tiny loop of the same length.
+    """
     chunks, rest = divmod(n, min(inner, n))
     loops = [i for i, part in enumerate(found.parts) if part.kind == "loop" and part.trips is None]
     trips = {}

@@ -69,7 +69,8 @@ class _Worker:
         self._start = partial(child, worker.__name__, variables, None, first, where.python)
         self._child = self._start()
         self.records: dict[str, Record] = {}
-        """Those of the point that it holds. A crash leaves one, for the whole point."""
+        """The records of the point that it holds. A crash leaves one record, for the whole
+        point."""
 
     def ask(self, request: worker.Request) -> worker.Reply:
         limit_s = STARTING_LIMIT_S if isinstance(request, Describe) else BUSY_LIMIT_S
@@ -193,7 +194,10 @@ class Guard:
         case.ratios.append(paired_ratio((new, base)).value)
 
     def _is_a_suspect(self, ratio: Ratio | None) -> bool:
-        """The first look is generous, since a second one follows."""
+        """Whether a case is to be measured afresh.
+
+        This first look is generous, since a second follows.
+        """
         looks_slower = bool(ratio and ratio.value > 1 + self.thresholds.slower / 100 / 2)
         return looks_slower or self.thresholds.cannot_tell(ratio)
 

@@ -87,7 +87,7 @@ class Worker:
                 reply(self._answers[label].leeway(output))
 
     def build(self, work: Callable[[], object]) -> dict[str, Record]:
-        """A record for each variant, whose facts are digests of its program and its compiled code."""
+        """A record for each variant, with digests of its program and of its compiled code."""
         # Asking how much memory is free needs psutil, which the environment may lack.
         self._bench = Bench(EFFORT, compiled=self._compiled, require_room=lambda *_: None)
         try:

@@ -56,7 +56,8 @@ class Page:
     numbered: int = 0
 
     def markdown(self, text: str, chapter: str) -> Markup:
-        """Only the first chapter's title is the page's, so the others' headings go down a level."""
+        """A Markdown cell as HTML. Only the first chapter's title is the page's, so the others'
+        headings go down a level."""
         tokens = _MARKDOWN.parse(text)
         for token, following in zip(tokens, [*tokens[1:], None], strict=False):
             if token.type in ("heading_open", "heading_close") and chapter != CHAPTERS[0]:

@@ -19,7 +19,8 @@ _QUOTED = re.compile(r"(?<=<!-- )(\S+) -->\n.*?(?=<!-- /\1 -->)", re.DOTALL)
 
 
 def _quoting_the_summary(manual: str, notebooks: Path) -> str:
-    """Between `<!-- TAG -->` and `<!-- /TAG -->` go the summary's cells with that tag."""
+    """A page of the manual, with the summary's cells that have a tag between `<!-- TAG -->` and
+    `<!-- /TAG -->`."""
     cells = nbformat.read(notebooks / "summary.ipynb", 4).cells
 
     def quote(match: re.Match[str]) -> str:
@@ -49,7 +50,7 @@ def derived_files(root: Path) -> dict[Path, bytes]:
 
 
 def _as_json(content: object) -> bytes:
-    """With three significant digits, which is more than a fit or a timing has."""
+    """JSON with three significant digits, which is more than a fit or a timing has."""
     rounded = json.loads(json.dumps(content), parse_float=lambda text: float(f"{float(text):.3g}"))
     return json.dumps(rounded, indent=2).encode() + b"\n"
 
@@ -74,7 +75,8 @@ def _write_what_the_models_use() -> None:
 
 
 def _without_traces_of_the_run(notebook: Path) -> str:
-    """papermill notes paths and times, which would change with every rebuild."""
+    """A notebook's text without the paths and times that papermill notes, which change with each
+    rebuild."""
     content = json.loads(notebook.read_bytes())
     content["metadata"] = {
         "kernelspec": content["metadata"]["kernelspec"],
@@ -86,7 +88,7 @@ def _without_traces_of_the_run(notebook: Path) -> str:
 
 
 def require_true_prose(notebooks: Path) -> None:
-    """A reader's own run gets a notice beside a claim that it contradicts. Ours gets new prose."""
+    """Refuse to publish a claim that the run contradicts. A reader's own run only gets a notice."""
     denials = [
         f"{path.name}: {output.data['text/markdown']}"
         for path in sorted(notebooks.glob("*.ipynb"))

@@ -30,7 +30,8 @@ class Execution:
     rng: random.Random
     attempts: Attempts
     builds: Builds | None = None
-    """With them, variants are built side by side. Without, each is built alone and from cold."""
+    """The pool that builds variants side by side. Without one, each is built alone and from
+    cold."""
     is_the_readers: bool = False
     """Whether the programs are a reader's, whose arguments may come from anywhere."""
 
@@ -57,7 +58,8 @@ class Execution:
         raise TypeError(f"work must return Timings, BuildTimes, Jobs or Staged, not {work!r}")
 
     def _finish_building(self) -> None:
-        """Nothing is timed while anything is being built, for this point or a coming one."""
+        """Wait for all builds, of this point or a coming one, since nothing is timed while any is
+        running."""
         if self.builds:
             self.builds.finish(partial(self.attempts.announce, SEVERAL))
             self.attempts.announce(None)

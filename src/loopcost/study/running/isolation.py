@@ -25,7 +25,8 @@ Reply = TypeVar("Reply")
 
 _XLA_FATAL = re.compile(r"F\d{4}")
 _MESSAGES_FOLLOW = b"loopcost's messages follow\n"
-"""A Python may be a script that prints a line of its own first, which is no message."""
+"""The line that a child prints before its first message. A Python may be a script that prints
+first."""
 LAST_WORDS_S = 5
 """How long to wait for a dead child's output, which a process that it started may hold open."""
 
@@ -97,7 +98,8 @@ class Child(Generic[Request, Reply]):
         _pump(self.process.stdout, self._inbox.put, lambda: self._inbox.put(None))
 
     def _copy_output(self, log: Path | None) -> None:
-        """The log lies in the run's folder, so it must name no path either."""
+        """Copy the child's output to the log, which lies in the run's folder and so must name no
+        path."""
         assert self.process.stderr
         with self.process.stderr, Path(log or os.devnull).open("a", 1, "utf-8") as file:
             for line in self.process.stderr:
@@ -109,7 +111,7 @@ class Child(Generic[Request, Reply]):
             _send(request, self._requests)
 
     def receive(self, timeout_s: float) -> Reply | None:
-        """None if nothing came in time."""
+        """The child's next reply, or None if nothing came in time."""
         try:
             reply = self._inbox.get(timeout=max(timeout_s, 0))
         except queue.Empty:
@@ -132,7 +134,8 @@ class Child(Generic[Request, Reply]):
         return lines[-1] if lines else "no message"
 
     def cpu_seconds(self) -> float:
-        """What it has used so far, with the programs that it starts, such as ptxas."""
+        """The CPU time that the child has used so far, with the programs that it starts, such as
+        ptxas."""
         import psutil  # A worker of `compare` may have only JAX.
 
         total = 0.0

@@ -35,7 +35,10 @@ class Measure:
 
 @dataclass(frozen=True)
 class Building:
-    """Sent on the way to `Measured`. The label is None when a variant has been got through."""
+    """The variant that a worker is building, sent before `Measured`.
+
+    The label is None when it is done.
+    """
 
     label: str | None
 

@@ -27,7 +27,7 @@ from loopcost.study.running.schedule import Task, is_the_readers, schedule
 from loopcost.study.running.supervisor import Supervisor
 
 MOST_TRACERS = 4
-"""Each is a process that takes seconds to start, so more would seldom pay."""
+"""The most processes that trace at once. Each takes seconds to start, so more would seldom pay."""
 
 
 def judge(point: StoredPoint, today: Traced, source: str) -> Verdict:
@@ -106,7 +106,7 @@ def _verdicts(
     report: Callable[[str], None],
     points: Sequence[StoredPoint],
 ) -> dict[str, str]:
-    """The points may be from any device. They are traced on the CPU."""
+    """The verdicts on some points. Those from any device are traced on the CPU."""
 
     @cache
     def plan_of(experiment: str) -> Plan:
@@ -128,7 +128,10 @@ def _verdicts(
 
 
 def _with_a_readers_function(run: store.Run) -> set[str]:
-    """These experiments cannot be traced again, for a run does not hold the path to that file."""
+    """The experiments that took a reader's function.
+
+    They cannot be traced again, since a run does not hold the path to that file.
+    """
     chosen = run.header["experiments"]
     takers = fingerprint.READS_THE_FILE_OF.items()
     return {name for name, parameter in takers if chosen.get(name, {}).get(parameter)}

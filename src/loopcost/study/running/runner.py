@@ -30,7 +30,7 @@ STOPPING_S = 0.5
 FAILURES = ("wrong", "out of memory", "timed out", "crashed", "failed")
 """The statuses that `retry` measures again."""
 NARROWING_SHARE = 0.5
-"""Of a headline point's share of the budget. The rest is for its builds and its pilot."""
+"""The part of a headline point's budget that goes to narrowing its intervals."""
 
 
 class NothingMeasuredError(Exception):
@@ -234,7 +234,10 @@ class _Visit:
             )
 
     def _effort(self, left: Sequence[Task]) -> Effort:
-        """For the first of the points that are left. The headline ones share the budget equally."""
+        """How long to sample the first of the points that are left.
+
+        Headline points share the budget equally.
+        """
         effort = EFFORTS[self.plan.profile]
         if not left[0].point.priority.is_headline:
             return effort
@@ -268,7 +271,10 @@ class _Visit:
         return [other for other in same_rank if task.point.can_be_built_with(other.point)][:16]
 
     def _send_back(self, task: Task, start: float) -> None:
-        """Guess what it needs from the share of its variants built, with a third more to time."""
+        """Put a point that did not finish at the back.
+
+        What it needs is guessed from the share of its variants built, with a third more to time.
+        """
         variants = len(task.point.params.get("variants", ()))
         share = min((self.supervisor.built + 0.5) / variants, 1) if variants else 0.5
         needs_s = start - self.started + 1.33 * (time.monotonic() - start) / share

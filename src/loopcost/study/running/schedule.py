@@ -16,7 +16,7 @@ from loopcost.study.plan import Plan, Point
 
 class Task(NamedTuple):
     path: str
-    """No Path, since Python 3.12 cannot unpickle one of 3.13's, and the guard runs both."""
+    """The experiment's file. It is text, since Python 3.12 cannot unpickle a Path of 3.13's."""
     point: Point
 
     @property

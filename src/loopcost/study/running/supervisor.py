@@ -31,7 +31,7 @@ BUSY_LIMIT_S = 1800
 """A worker that says nothing for this long, however busy, may be in a loop with no end."""
 LOOK_EVERY_S = 2
 IDLE_SHARE = 0.05
-"""Of one core. The threads of a process that is only waiting use less."""
+"""A worker that uses less than this share of one core is only waiting."""
 
 
 class OutOfBudgetError(Exception):
@@ -132,7 +132,10 @@ class Supervisor:
         return traced
 
     def measure(self, request: Measure) -> Measured:
-        """A variant that kills the worker is recorded, and left out of the next try."""
+        """Measure a point.
+
+        A variant that kills the worker is recorded, and left out of the next try.
+        """
         point = request.task.point
         while True:
             building, self.built = None, 0

@@ -38,7 +38,10 @@ _CUDA_ERROR = re.compile(
 
 
 def _die_if_spoilt(error: Exception) -> None:
-    """After a CUDA error every later call fails too, so let the parent start another worker."""
+    """Exit after a CUDA error, since every later call would fail too.
+
+    The parent starts another worker.
+    """
     if found := _CUDA_ERROR.search(text := " ".join(str(error).split())):
         print(text[max(found.start() - 100, 0) :][:300], file=sys.stderr, flush=True)
         os._exit(1)
