@@ -194,7 +194,7 @@ def test_scatters(mode, every_size):
     def scatters(x, rows):
         each = jax.vmap(lambda row, at: row.at[at].add(row[:2], mode=mode))(x, rows)
         many = jnp.tile(x.ravel(), 4).at[9 * rows.ravel()].add(x.ravel()[:8], mode=mode)
-        one = x.at[rows[0, 0], 1:].set(7, mode=mode)
+        one = x.at[rows[0], 1:].set(7, mode=mode)
         return x.at[rows[0]].add(x[:2], mode=mode), one, each, many
 
     assert_close(*both(scatters, x, rows))

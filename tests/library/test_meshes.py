@@ -93,3 +93,38 @@ def test_a_loop_that_adds_up_unreduced_gradients(scan):
         w = jax.device_put(np.eye(3, dtype="float32"), P())
         xs = jax.device_put(np.ones((9, 2, 3), "float32"), P(None, "d"))
         assert_close(*(jax.jit(partial(total, one))(w, xs) for one in (scan, lax.scan)))
+
+
+def printing(h):
+    jax.debug.callback(lambda _: None, h)
+    return h
+
+
+def with_an_inner_loop(h):
+    return lax.while_loop(lambda h: h.max() > 20, lambda h: h / 2, h)
+
+
+@pytest.mark.parametrize(
+    ("inside", "spec", "cause"),
+    [
+        (printing, P(), "has an effect"),
+        (with_an_inner_loop, P(), "another while loop"),
+        (lambda h: h, P("d"), "is sharded"),
+    ],
+)
+def test_around_a_vmap_it_refuses_a_gradient_that_might_be_nan(inside, spec, cause):
+    def padded(w, x):
+        def step(held):
+            return held[0] + 1, inside(held[1] + jnp.sqrt(w * x))
+
+        return lax.while_loop(lambda held: held[0] < x, step, (0, 0 * x))[1]
+
+    def gradient(batched):
+        return jax.jit(jax.grad(lambda w, xs: batched(w, xs).sum()))(np.float32(1), xs)
+
+    wrap = partial(loopcost.with_scan, while_loop=loopcost.while_loop)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), EXPLICIT)):
+        xs = jax.device_put(np.array([1, 4, 0, 0], "float32"), spec)
+        with pytest.raises(ValueError, match=f"{cause}.*inside the vmap"):
+            gradient(wrap(jax.vmap(padded, (None, 0))))
+        assert float(gradient(jax.vmap(wrap(padded), (None, 0)))) == pytest.approx(0.5 + 4)

@@ -18,6 +18,7 @@ from loopcost._jax import versions
 from loopcost._jax.one_kernel import ATTRIBUTE as ONE_KERNEL
 from loopcost.codegen.hlo import COLLECTIVES, Computation, Module, Operation, numbers
 
+PRODUCT = "a matrix product"
 _NEEDS_THE_RUNTIME = {
     "sort": "a sort",
     "scatter": "a scatter",
@@ -102,10 +103,10 @@ def _obstacle(module: Module, op: Operation, around: Computation) -> str | None:
         return next(known, f"a call of {op.target}")
     if "kind=kCustom" in op.attributes:  # XLA has handed it to a library, such as YNNPACK.
         opcodes = {inner.opcode for inner in module.computations[op.called[0]].values()}
-        return "a matrix product" if "dot" in opcodes else "a large reduction or convolution"
+        return PRODUCT if "dot" in opcodes else "a large reduction or convolution"
     # An older XLA keeps any other product in a kernel, and would refuse the trial for its size.
     if op.opcode == "dot" and versions.LOOPS_BECOME_ONE_KERNEL:
-        return None if _stays_in_a_kernel(*_product(op, around)) else "a matrix product"
+        return None if _stays_in_a_kernel(*_product(op, around)) else PRODUCT
     is_kept = op.opcode == "scatter" and versions.LOOPS_BECOME_ONE_KERNEL
     return None if is_kept else _NEEDS_THE_RUNTIME.get(op.opcode)
 

@@ -58,7 +58,9 @@ class CpuExplanation:
         found = self._forecast(loop)
         if found and found.makes_one_kernel:
             return MAKES_ONE_KERNEL
-        if not (found and found.removes_some and loop.obstacles):
+        products = {obstacle.line for obstacle in loop.obstacles if obstacle.what == cpu.PRODUCT}
+        removes_some = found and (found.removes_a_call or products & found.lines_of_products)
+        if not (found and removes_some and loop.obstacles):
             return NO_HELP
         return REMOVES_SOME if found.staying else REMOVES_ALL
 

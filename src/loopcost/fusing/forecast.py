@@ -21,7 +21,10 @@ SCOPE = "loopcost_number_"
 
 class Forecast(NamedTuple):
     makes_one_kernel: bool
-    removes_some: bool
+    removes_a_call: bool
+    """Whether it writes out anything but a product."""
+    lines_of_products: set[str]
+    """Where it writes a product out. XLA may have kept that one in the kernel anyway."""
     staying: list[str]
     """What `fuse` leaves in the loop, in words."""
 
@@ -59,7 +62,11 @@ class _Numbering(FinalRewrite):
         changes_it = bool(decision.removed or decision.asks_xla) and can_be_marked(eqn)
         is_one_kernel = self.is_in_one_kernel or (decision.makes_one_kernel and changes_it)
         staying = [] if is_one_kernel else _in_words(decision)
-        self.forecasts.append(Forecast(is_one_kernel, bool(decision.removed), staying))
+        products = [found for found in decision.removed if kinds.is_product(found.eqn)]
+        removes_a_call = len(products) < len(decision.removed)
+        self.forecasts.append(
+            Forecast(is_one_kernel, removes_a_call, {*map(_line, products)}, staying)
+        )
         with jax.named_scope(f"{SCOPE}{len(self.forecasts) - 1}"):
             return _Numbering(self.target, self.forecasts, is_one_kernel).inside(eqn, args)
 
@@ -68,9 +75,13 @@ def _in_words(decision: Decision) -> list[str]:
     return list(dict.fromkeys(map(_why_it_stays, decision.staying)))
 
 
-def _why_it_stays(obstacle: Obstacle) -> str:
+def _line(obstacle: Obstacle) -> str:
     lines = map(sources.calling_line, (obstacle.eqn, *obstacle.around))
-    operation, line = obstacle.operation, next(filter(None, lines), "")
+    return next(filter(None, lines), "")
+
+
+def _why_it_stays(obstacle: Obstacle) -> str:
+    operation, line = obstacle.operation, _line(obstacle)
     place = f" at {line}" if line else ""
     if operation is None:
         return f"the {kinds.name_of(obstacle.eqn)}{place}, which it has no plain form for"

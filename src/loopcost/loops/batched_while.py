@@ -54,17 +54,14 @@ _unless_differentiated.defjvp(lambda primals, tangents: (primals[1], tangents[1]
 
 
 def masked_step(
-    loop: TracedWhile, consts: Leaves, carry: Leaves, going: jax.Array, stand_in: Leaves | None
+    loop: TracedWhile, consts: Leaves, carry: Leaves, going: jax.Array, stand_in: Leaves
 ) -> Leaves:
     """A step that only the going elements keep. `stand_in` has the body's constants and carry."""
-    if stand_in is None:
-        after = jaxprs.evaluate(loop.body, [*consts, *carry])
-    else:
-        values = jaxprs.evaluate(loop.body, lax.stop_gradient([*consts, *carry]))
-        after = [
-            _unless_differentiated(value, other) if avals.differentiable(value) else value
-            for other, value in zip(jaxprs.evaluate(loop.body, stand_in), values, strict=True)
-        ]
+    values = jaxprs.evaluate(loop.body, lax.stop_gradient([*consts, *carry]))
+    after = [
+        _unless_differentiated(value, other) if avals.differentiable(value) else value
+        for other, value in zip(jaxprs.evaluate(loop.body, stand_in), values, strict=True)
+    ]
     return list(map(partial(_where, going), after, carry))
 
 
@@ -125,6 +122,30 @@ def _change_only_the_stopped(
     return [_equal_where(going, own, other) for other in others]
 
 
+def _axes_like_the_batchs(batch: tuple[int, ...], consts: Leaves) -> list[tuple[int, int]]:
+    """Each float constant's place, paired with each of its axes that may be the batch's."""
+    return [
+        (i, axis)
+        for i, const in enumerate(consts)
+        for axis in range(jnp.ndim(const))
+        if avals.differentiable(const) and const.shape[axis : axis + len(batch)] == batch
+    ]
+
+
+def why_no_stand_in(loop: TracedWhile, operands: Leaves) -> str | None:
+    """In words, anything that stops `with_unknown_axes` from keeping NaN out of a gradient."""
+    (going,) = loop.cond.out_avals
+    if avals.is_sharded(going):
+        return "its batch is sharded"
+    if loop.body.effects:
+        return "its body has an effect"
+    # An inner loop that waits to converge might never end on the NaN that is tried.
+    needs_a_trial = _axes_like_the_batchs(avals.shape_of(going), loop.split(operands).of_body)
+    if needs_a_trial and kinds.holds(kinds.is_while, loop.body):
+        return "its body holds another while loop"
+    return None
+
+
 def _for_elements_that_take_no_step(
     loop: TracedWhile, going: jax.Array, consts: Leaves, init: Leaves
 ) -> tuple[Leaves, Leaves] | None:
@@ -138,14 +159,8 @@ def _for_elements_that_take_no_step(
     ones, borrowed values change no result, and would yet lose a part of its gradient. In a shared
     mask that is read as `mask > 0`, NaN passes for 0.
     """
-    candidates = [
-        (i, axis)
-        for i, const in enumerate(consts)
-        for axis in range(jnp.ndim(const))
-        if avals.differentiable(const) and const.shape[axis : axis + going.ndim] == going.shape
-    ]
-    # An inner loop that waits to converge might never end on NaN.
-    if not candidates or kinds.holds(kinds.is_while, loop.body):
+    candidates = _axes_like_the_batchs(going.shape, consts)
+    if not candidates:
         return None
 
     def are_batched() -> list[jax.Array]:
@@ -175,9 +190,8 @@ def with_unknown_axes(while_loop: WhileLoop, loop: TracedWhile, operands: Leaves
     """
     of_cond, consts, init = loop.split(operands)
     going = _going(loop, of_cond, init)
-    can_borrow = not (avals.is_sharded(jax.typeof(going)) or loop.body.effects)
-    first = lax.stop_gradient([_borrowing(going, leaf) if can_borrow else leaf for leaf in init])
-    lent = _for_elements_that_take_no_step(loop, going, consts, init) if can_borrow else None
+    first = lax.stop_gradient([_borrowing(going, leaf) for leaf in init])
+    lent = _for_elements_that_take_no_step(loop, going, consts, init)
 
     def stand_in(going: jax.Array, carry: Leaves, start: Leaves) -> Leaves:
         tries = [[*consts, *start], *([*others, *carry] for others in lent or ())]
@@ -192,8 +206,6 @@ def with_unknown_axes(while_loop: WhileLoop, loop: TracedWhile, operands: Leaves
     def step(held: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
         carry, last_start = held
         going = _going(loop, of_cond, carry)
-        if loop.body.effects:
-            return masked_step(loop, consts, carry, going, None), last_start
         start = list(map(partial(_where, going), carry, last_start))
         after = masked_step(loop, consts, carry, going, stand_in(going, carry, start))
         return after, lax.stop_gradient(start)

@@ -50,8 +50,8 @@ def barrier(leaves: Leaves, least_rank: int = 1) -> Leaves:
 def has_a_large_weight(consts: Leaves) -> bool:
     """Whether the sums into a weight's gradient need barriers between steps.
 
-    The CPU back end of JAX 0.12.1 would else merge the outer products of several written-out steps, and fail to
-    vectorize that kernel.
+    The CPU back end of JAX 0.12.1 would else merge the outer products of several written-out
+    steps, and fail to vectorize that kernel.
     """
     return any(avals.device_bytes(jax.typeof(weight)) >= LARGE_WEIGHT_BYTES for weight in consts)
 

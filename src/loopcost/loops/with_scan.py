@@ -23,6 +23,11 @@ STOPS_ON_A_FLOAT = (
     "an adaptive integrator, give with_scan while_loop=loopcost.while_loop. If they only find a "
     "solution, their gradient can be far from the solution's: put the solver in lax.custom_root"
 )
+AROUND_A_VMAP = (
+    "reverse mode does not work for the lax.while_loop at {}, which vmap has batched. Since {}, an "
+    "element that has stopped could put a NaN in the gradient. Put the wrapper inside the vmap: "
+    "jax.vmap(loopcost.with_scan(f))"
+)
 
 
 def with_scan(
@@ -77,6 +82,9 @@ class Replacing(Rewrite):
         if kinds.is_scan(eqn):
             return self.rebuild_scan(eqn, args, instead)
         if (loop := TracedWhile.of(eqn)).is_batched:
+            if cause := batched_while.why_no_stand_in(loop, args):
+                refusal = AROUND_A_VMAP.format(sources.summary(eqn), cause)
+                return forward_mode_only(self.rebuild_while(eqn, args), refusal)
             return batched_while.with_unknown_axes(instead, self.rewritten(loop), args)
         return jax.tree.leaves(instead(*loop.as_functions(args, self)))
 
