@@ -265,6 +265,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="its two Pythons are shell scripts")
 def test_a_loop_three_times_as_long_in_two_environments_that_have_only_jax(tmp_path, monkeypatch):
     """By the real clock. Both Pythons also print as they start."""

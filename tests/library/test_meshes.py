@@ -117,7 +117,7 @@ def test_around_a_vmap_it_refuses_a_gradient_that_might_be_nan(inside, spec, cau
         def step(held):
             return held[0] + 1, inside(held[1] + jnp.sqrt(w * x))
 
-        return lax.while_loop(lambda held: held[0] < x, step, (0, 0 * x))[1]
+        return lax.while_loop(lambda held: held[0] < x, step, (0 * x, 0 * x))[1]
 
     def gradient(batched):
         return jax.jit(jax.grad(lambda w, xs: batched(w, xs).sum()))(np.float32(1), xs)

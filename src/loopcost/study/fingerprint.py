@@ -18,7 +18,9 @@ from pathlib import Path
 from loopcost.study import experiment_files, user_file
 
 PACKAGE = Path(__file__).resolve().parents[1]
-UNTRACED = [PACKAGE / f for f in ("study/experiments", "codegen", "tuning", "study/guard")]
+_UNTRACED = "study/experiments", "codegen", "_jax/pallas_calls.py", "tuning", "study/guard"
+UNTRACED = [PACKAGE / part for part in _UNTRACED]
+"""The code that makes a record otherwise than by a traced program, so that no digest sees it."""
 READS_THE_FILE_OF = {"own_kernel": "kernel", "own_loop": "loop", "transformer": "variant"}
 """The experiments that take a reader's function, and the parameter that names it."""
 DIGITS = 12

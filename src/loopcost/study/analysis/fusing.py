@@ -1,13 +1,16 @@
 """What `fuse` gains, and how small loops differ between versions of JAX."""
 
 import json
+import math
 import re
 
 import pandas as pd
+from scipy.stats import gmean
 
 from loopcost import shipped
 from loopcost.study.analysis import evidence, select
 from loopcost.study.analysis.select import leading, one
+from loopcost.workloads.filters import SIX
 
 
 def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
@@ -34,6 +37,56 @@ def on_each_version() -> pd.DataFrame:
     rows = results.query("experiment in ['fusion', 'fuse_sizes'] and platform == 'cpu'")
     versions = sorted(set(rows.jax), key=lambda jax: [int(n) for n in re.findall(r"\d+", jax)])
     return pd.concat(leading(rows[rows.jax == jax], "lax.scan") for jax in versions)
+
+
+def in_short(rows: pd.DataFrame) -> dict[str, float]:
+    """The figures that sum up `fuse` on one version of JAX, each a ratio to stock JAX."""
+    loops = beside_stock(rows.query("experiment == 'fusion'")).set_index(["loop", "of"])
+    six = [(build.__name__, "gradient") for build in SIX]
+    sized = rows.query("experiment == 'fuse_sizes' and ratio > 0")
+    fused = sized.query("variant == 'fuse'")
+    many_sensors = fused[fused.loop.str.startswith("kalman, ")].set_index("size").ratio
+    builds = sized.assign(build_s=sized.trace_s + sized.compile_s).query(
+        "loop.str.contains('kalman')"
+    )
+    builds = builds.pivot_table("build_s", "point", "variant")
+    return {
+        "six gradients, geometric mean": gmean(loops.fused[six]),
+        "dynamax's value": loops.fused["dynamax", "value"],
+        "dynamax's gradient": loops.fused["dynamax", "gradient"],
+        "a gradient with no algebra (orbits)": loops.fused["orbits", "gradient"],
+        **{f"Kalman gradient, {n:.0f} states and sensors": r for n, r in many_sensors.items()},
+        "the worst of any loop and size": max(fused.ratio.max(), loops.fused.max()),
+        "compiling with 4 states, median": loops["its compile"].median(),
+        "compiling with 4 states, worst": loops["its compile"].max(),
+        "compiling a Kalman filter of any size, worst": (builds.fuse / builds["lax.scan"]).max(),
+    }
+
+
+def last_size_that_gains(rows: pd.DataFrame, gain: float) -> int:
+    """In one curve of `fuse_sizes`, the size up to which `fuse` is always `gain` times as fast."""
+    fused = rows.query("variant == 'fuse'").sort_values("size")
+    gaining = fused[(fused.ratio <= 1 / gain).cummin()]
+    if gaining.empty:
+        raise select.MissingError("no size gained from fuse.")
+    return int(gaining["size"].max())
+
+
+def whole_fits(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row for each fit. Its time is taken for a line through those of a short and a long one."""
+    found = []
+    for fit, own in rows[rows.variant.str.contains(", ")].groupby("fit", sort=False):
+        seconds = own.assign(way=own.variant.str.split(", ").str[0]).pivot_table(
+            "elapsed_s", "length", "way"
+        )
+        (short, long), saved = seconds.index, seconds["as written"] - seconds.fuse
+        pays_after = short - saved[short] * (long - short) / (saved[long] - saved[short])
+        found.append(
+            {"fit": fit, "epochs or draws": int(long)}
+            | {f"seconds, {way}": seconds[way][long] for way in ("as written", "fuse")}
+            | {"pays after": max(math.ceil(pays_after), 1)}
+        )
+    return pd.DataFrame(found)
 
 
 def upgrades() -> pd.DataFrame:

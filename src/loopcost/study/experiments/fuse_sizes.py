@@ -16,8 +16,11 @@ def points(plan: Plan) -> Iterator[Point]:
         cases += [(name, size, "value") for name in OPERATIONS for size in (4, 8, 12, 16)]
         cases += [(MANY_SENSORS, size, "gradient") for size in (10, 12, 16)]
     for loop, size, of in cases:
+        times_its_compile = plan.full and "kalman" in loop
         n = 50 if plan.gpu or size > 32 else 1000
-        yield Point({"loop": loop, "n": n, "size": size, "of": of}, side_by_side=True)
+        yield Point(
+            {"loop": loop, "n": n, "size": size, "of": of}, side_by_side=not times_its_compile
+        )
 
 
 def work(plan: Plan, loop: str, n: int, size: int, of: str) -> Timings:

@@ -207,6 +207,11 @@ def tune(results: pd.DataFrame) -> Iterator[str]:
 def fuse(results: pd.DataFrame) -> Iterator[str]:
     """`fuse`: `fusion` and `fuse_sizes`"""
     rows = fusing.on_each_version()
+    short = {f"JAX {jax}": fusing.in_short(own) for jax, own in rows.groupby("jax", sort=False)}
+    yield markdown(
+        pd.DataFrame(short).reset_index(names="over stock JAX"),
+        f"The tables below, in short. Measured on a CPU, {plain(rows.device.iloc[0])}.",
+    )
     for jax, some in rows.query("experiment == 'fusion'").groupby("jax", sort=False):
         caption = (
             f"On JAX {jax}: time over stock JAX's at its best `unroll`, and the time to trace and "
@@ -214,12 +219,29 @@ def fuse(results: pd.DataFrame) -> Iterator[str]:
             f"and the worse counts. Diffrax's step is a whole solve. All is {source(some)}."
         )
         yield markdown(fusing.beside_stock(some), caption)
-    sized = rows.query("experiment == 'fuse_sizes' and variant == 'fuse' and loop != 'none'")
+    sized = rows.query("experiment == 'fuse_sizes' and variant == 'fuse'")
     sized = sized.assign(side=sized["size"].map("{:.0f}".format))
     ratios = sized.pivot_table("ratio", ["jax", "loop", "of"], "side", sort=False)
     yield markdown(
         ratios[sorted(ratios, key=int)].reset_index(),
-        f"Time over that as written, by the size of the matrix, {source(sized)}.",
+        f"Time over that as written, by the size of the matrix, {source(sized)}. A histogram has "
+        "as many bins as that matrix has elements, and a tridiagonal system as many unknowns.",
+    )
+
+
+def numba(results: pd.DataFrame) -> Iterator[str]:
+    """`fuse` beside numba: `numba_kalman`"""
+    rows = _of(results, "numba_kalman", "numba").query("ratio > 0")
+    steps = rows.assign(step=1e6 * rows.seconds / rows.n, states=rows["size"].astype(int))
+    steps = steps.astype({"sensors": int})
+    shown = steps.pivot_table("step", ["states", "sensors"], "variant")[
+        ["lax.scan", "fuse", "numba"]
+    ]
+    shown["fuse / numba"] = steps.query("variant == 'fuse'").set_index(["states", "sensors"]).ratio
+    yield markdown(
+        shown.reset_index(),
+        f"Microseconds for a step of a Kalman filter's likelihood in float32, {source(rows)}. The "
+        "numba filter has constant sizes, uses symmetry, allocates nothing, and has no gradient.",
     )
 
 
@@ -338,6 +360,7 @@ SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
     of_while_loop,
     limits,
     fuse,
+    numba,
     tune,
     gpu_model,
     builds,
