@@ -55,7 +55,7 @@ def test_a_loop_that_is_one_kernel_already_keeps_its_scatter(name):
 def test_a_loop_with_no_algebra_is_one_kernel_in_both_passes():
     loss, args = filters.orbits(20, 8)
     assert is_one_kernel(jax.grad(loopcost.fuse(loss)), *args)
-    assert is_one_kernel(jax.grad(loss), *args) == versions.LOOPS_BECOME_ONE_KERNEL
+    assert is_one_kernel(jax.grad(loss), *args) == (jax.__version_info__ >= (0, 12))
 
 
 def test_a_later_vmap_that_makes_the_step_large_still_compiles():

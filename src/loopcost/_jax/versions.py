@@ -9,8 +9,8 @@ INLINES_ONLY_WHEN_STAGING = jax.__version_info__ >= (0, 11)
 """Before JAX 0.11, an eager gradient inlined `jit(inline=True)`, and so compiled on every call."""
 
 LOOPS_BECOME_ONE_KERNEL = jax.__version_info__ >= (0, 12, 1)
-"""Before JAX 0.12.1, XLA made one CPU kernel of a loop only if a step touched under 1 KiB, and had
-no scatter."""
+"""Before JAX 0.12.1, XLA made no CPU kernel of a loop that had a scatter. Before 0.12, it made none
+of a loop whose step touched over 1 KiB."""
 
 STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
 """Before JAX 0.12.2, a scan's derivative saved a value that is the same at every step only once."""
