@@ -88,7 +88,9 @@ def test_a_compiled_loop_of_known_work(card, steps, dtype, kind, each_step):
 
 def test_the_roofline_by_hand():
     counts = {"half": 900, "float": 0, "conversion": 0, "total": 900}
-    limits = roofline.limits(CARDS["RTX A6000"], counts, programs=84, bytes_moved=768)
+    limits = roofline.pallas_seconds_by_unit(
+        CARDS["RTX A6000"], counts, programs=84, bytes_moved=768
+    )
     # A program on each multiprocessor: four warps, two of which issue in a cycle at 1.8 GHz.
     assert limits["half arithmetic"] == pytest.approx(900 * 2 / 1.8e9)
     assert limits["memory"] == pytest.approx(1e-9)

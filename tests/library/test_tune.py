@@ -37,7 +37,7 @@ predict = partial(loopcost.tune, budget=0, progress=False)
 def brief(monkeypatch):
     """A search that ends by itself, and in which every candidate takes the same time."""
     monkeypatch.setattr(proposals, "UNROLLS", (2,))
-    monkeypatch.setattr(search, "RACE", Effort(0, 5, 5))
+    monkeypatch.setattr(search, "RACING_EFFORT", Effort(0, 5, 5))
     monkeypatch.setattr(programs.Program, "sample", lambda program, calls: 1.0)
     return partial(loopcost.tune, budget=LONG_ENOUGH, progress=False)
 
@@ -171,7 +171,7 @@ def test_no_limit_is_offered_to_paste_inside_a_vmap():
         return jax.vmap(loss, (0, None))(jnp.stack([w] * 8), xs).sum()
 
     (loop,) = predict(batched, *ARGS, memory="200 kB").best.loops
-    assert loop.setting.memory and "use best.loss, since inside a vmap" in loop.code
+    assert loop.setting.memory and "use best.loss, since inside a vmap," in loop.code
 
 
 def test_a_counted_while_loop_stays_jaxs_unless_it_is_reversed():

@@ -54,7 +54,7 @@ def render(results, folder, monkeypatch):
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             tags, outputs[:] = cell.metadata.get("tags", []), []
             if "live" not in tags:
-                with notices.told():
+                with notices.instead_of_errors():
                     exec(cell.source, names)
                     assert outputs or {"parameters", "setup", "quiet"} & set(tags), cell.source
             cell.outputs = list(outputs)

@@ -30,7 +30,9 @@ def test_a_fit_finds_the_constants_that_made_the_times():
     true = constants.Constants(30e-6, 4e-6, 3e-6, 1e-6, bandwidth_share=0.9, arithmetic_share=0.5)
     rows = counted()
     counts = zip(rows.kernel_table, rows.graph_launches, rows.host_waits, strict=True)
-    found = real_cards.fit(rows.assign(seconds=[roofline.of_a_call(*c, true)[0] for c in counts]))
+    found = real_cards.fit(
+        rows.assign(seconds=[roofline.predict_call(*c, true)[0] for c in counts])
+    )
     for name in real_cards.START:
         assert getattr(found, name) == pytest.approx(getattr(true, name), rel=0.1), name
 

@@ -28,16 +28,16 @@ class RatedKernel(NamedTuple):
 
 
 KernelTable = Sequence[Sequence[float]]
-"""A row for each kernel: how often it runs, and then its `RatedKernel`. No constant is in it, so a
-stored table can be priced again when the constants change."""
+"""A row for each kernel: how often it runs in a call, and then its `RatedKernel`. It depends on
+none of the fitted `Constants`, so a stored table can be priced again when those change."""
 
 
 def _product_rates(card: Card) -> dict[str, float]:
-    """Operations a second, by a product's element type. "other" is the rate of the plain units."""
+    """Operations a second, by a product's element type. "other" is that of the FP32 cores."""
     cycles_per_s = 1e9 * card.multiprocessors * card.clock_ghz
     tensor, double = card.tensor_tflops * 1e12, 2 * cycles_per_s * card.double_results_per_cycle
     rates = {"other": 2 * cycles_per_s * card.float_results_per_cycle, "f16": tensor}
-    # The tensor cores of the data-centre parts take float64 products, at twice the plain rate.
+    # The tensor cores of the data-centre parts take float64 products, at twice the FP64 cores'.
     rates["f64"] = 2 * double if card.is_for_data_centres else double
     rates |= dict.fromkeys(["s8", "u8"], 2 * tensor)
     if card.capability >= (8, 0):
@@ -47,7 +47,7 @@ def _product_rates(card: Card) -> dict[str, float]:
     return rates
 
 
-def rated(card: Card, work: Work, in_a_graph: bool) -> RatedKernel:
+def at_rated_speeds(card: Card, work: Work, in_a_graph: bool) -> RatedKernel:
     rates = _product_rates(card)
     cycles = max(
         work.instructions["issued"] / (SCHEDULERS * WARP),
@@ -86,15 +86,15 @@ class Prediction(NamedTuple):
     """What takes the largest share of the time."""
 
 
-def of_a_call(
+def predict_call(
     kernels: KernelTable, graph_launches: float, host_waits: float, constants: Constants
 ) -> Prediction:
-    shares = seconds_by_limit(kernels, graph_launches, host_waits, constants)
-    shares[THE_CALL] = constants.call_s
-    return Prediction(sum(shares.values()), max(shares, key=shares.__getitem__))
+    seconds = seconds_by_limit(kernels, graph_launches, host_waits, constants)
+    seconds[THE_CALL] = constants.call_s
+    return Prediction(sum(seconds.values()), max(seconds, key=seconds.__getitem__))
 
 
-def limits(
+def pallas_seconds_by_unit(
     card: Card, counts: Mapping[str, float], programs: int, bytes_moved: int
 ) -> dict[str, float]:
     """The seconds that each unit needs for a Pallas kernel, at its rated speed.

@@ -63,8 +63,8 @@ def parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
 class _Registers:
     """The registers and predicates whose values are known."""
 
-    def __init__(self, program: Sequence[int]) -> None:
-        self.known = {f"SR_CTAID.{axis}": i for axis, i in zip("XYZ", program, strict=False)}
+    def __init__(self, program_id: Sequence[int]) -> None:
+        self.known = {f"SR_CTAID.{axis}": i for axis, i in zip("XYZ", program_id, strict=False)}
 
     def read(self, operand: str) -> int | None:
         if operand[:1] in ("-", "!"):
@@ -140,7 +140,7 @@ def _signed(word: int) -> int:
     return (word + _WORD // 2) % _WORD - _WORD // 2
 
 
-def _integer(name: str, modifiers: list[str], sources: list, last: int | None) -> int | None:
+def _integer(name: str, modifiers: list[str], sources: list, predicate: int | None) -> int | None:
     if name in ("MOV", "CS2R", "R2UR", "S2R", "S2UR"):
         return sources[0]
     if name == "LOP3":
@@ -149,31 +149,31 @@ def _integer(name: str, modifiers: list[str], sources: list, last: int | None) -
         return (sources[0] << sources[2]) + sources[1]
     if name == "SHF" and modifiers[0] == "L":
         return sources[0] << sources[1]
-    if name == "SEL" and last is not None:
-        return sources[0] if last else sources[1]
-    if name in ("IMNMX", "VIMNMX") and last is not None:
-        choose = min if last else max
+    if name == "SEL" and predicate is not None:
+        return sources[0] if predicate else sources[1]
+    if name in ("IMNMX", "VIMNMX") and predicate is not None:
+        choose = min if predicate else max
         return choose(sources, key=int if "U32" in modifiers else _signed)
     if name in ("IADD3", "IADD", "VIADD"):
         return sum(sources)
     if name == "IMAD":
         return sources[0] * sources[1] + sources[2]
-    if name == "ISETP" and modifiers[-1] in ("AND", "OR") and last is not None:
+    if name == "ISETP" and modifiers[-1] in ("AND", "OR") and predicate is not None:
         compare: Callable[[int, int], bool] = _COMPARISONS[modifiers[0]]
         shift = 0 if "U32" in modifiers else _WORD // 2
         holds = compare(*((x + shift) % _WORD for x in sources))
-        return int(holds and last) if modifiers[-1] == "AND" else int(holds or last)
+        return int(holds and predicate) if modifiers[-1] == "AND" else int(holds or predicate)
     return None
 
 
-def executions(listing: str, program: Sequence[int] = ()) -> list[tuple[Instruction, int]]:
-    """Each instruction, and how often it is issued. A branch on data is taken to fall through.
+def executions(listing: str, program_id: Sequence[int] = ()) -> list[tuple[Instruction, int]]:
+    """Each instruction, and how often it is issued. A branch on unknown data is skipped.
 
-    `program` is the thread's place in the grid, for loops whose bounds depend on that.
+    `program_id` is the thread block's index in the grid, for loops whose bounds depend on that.
     Raises ValueError for a loop whose number of trips cannot be worked out.
     """
     code, labels = parse(listing)
-    registers, counts, place = _Registers(program), [0] * len(code), 0
+    registers, counts, place = _Registers(program_id), [0] * len(code), 0
     for _ in range(_LIMIT):
         instruction = code[place]
         counts[place] += 1
@@ -186,8 +186,8 @@ def executions(listing: str, program: Sequence[int] = ()) -> list[tuple[Instruct
             *conditions, label = instruction.operands
             if conditions and enabled:
                 enabled = registers.read(conditions[0])
-            # Where the bounds are computed, a branch that is guessed may enter a loop of no trips.
-            if enabled is None and (labels[label] < place or program):
+            # With a `program_id` no branch may be guessed, since it may guard a loop of no trips.
+            if enabled is None and (labels[label] < place or program_id):
                 raise ValueError(f"the trips of the loop at {label} depend on data")
             place = labels[label] if enabled else place
         elif enabled != 0 and name not in ("ST", "STG", "STS", "STL"):
@@ -195,10 +195,10 @@ def executions(listing: str, program: Sequence[int] = ()) -> list[tuple[Instruct
     raise ValueError(f"the kernel did not end within {_LIMIT:,} instructions")
 
 
-def count(listing: str, program: Sequence[int] = ()) -> dict[str, int]:
+def count(listing: str, program_id: Sequence[int] = ()) -> dict[str, int]:
     """The instructions issued by kind, and their `total`."""
     totals = Counter(dict.fromkeys(KINDS, 0))
-    for instruction, times in executions(listing, program):
+    for instruction, times in executions(listing, program_id):
         totals[instruction.kind] += times
     return {**totals, "total": totals.total()}
 
@@ -207,9 +207,11 @@ def busiest_lines(listing: str, lines: int = 12) -> list[str]:
     """A short excerpt: the start of the busiest loop, or the middle of straight-line arithmetic."""
     issued = executions(listing)
     most = max(times for _, times in issued)
-    sums = [i for i, (instruction, _) in enumerate(issued) if instruction.kind in ("half", "float")]
-    if most > 1 or not sums:
+    float_lines = [
+        i for i, (instruction, _) in enumerate(issued) if instruction.kind in ("half", "float")
+    ]
+    if most > 1 or not float_lines:
         start = next(i for i, (_, times) in enumerate(issued) if times == most)
     else:
-        start = sums[len(sums) // 2]
+        start = float_lines[len(float_lines) // 2]
     return [str(instruction) for instruction, _ in issued[start : start + lines]]

@@ -149,7 +149,7 @@ class Count:
     def _kernel(self, op: Operation, around: Computation, place: _Place) -> Cost:
         work = Work.of(op, around, self.module)
         self.uncounted |= work.uncounted
-        kernels = Counter([roofline.rated(self.card, work, place.in_a_graph)])
+        kernels = Counter([roofline.at_rated_speeds(self.card, work, place.in_a_graph)])
         if work.is_a_solver:
             kernels[RatedKernel(place.in_a_graph)] += libraries.KERNELS_OF_A_SOLVER - 1
         return Cost(

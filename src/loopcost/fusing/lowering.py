@@ -87,7 +87,7 @@ class _WritingAllOut(FinalRewrite):
 def _written_out(eqn: core.JaxprEqn, args: Leaves, platform: str) -> Leaves:
     operation = operation_of(eqn)
     assert operation
-    loop = columns.rolled if platform == "cpu" else columns.written_out
+    loop = columns.rolled if platform == "cpu" else columns.unrolled
     # A user's stricter rules of promotion are for their own code.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return operation.write_out(loop, *map(jax.numpy.asarray, args))

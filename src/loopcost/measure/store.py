@@ -61,7 +61,8 @@ class StoredPoint:
     finished: str | None = None
     harness: int | None = None
     source: str | None = None
-    """The fingerprint of its experiment's files. This and the last two came with version 3."""
+    """The fingerprint of its experiment's files. Before version 3 it is None, as are
+    `finished` and `harness`."""
 
     @property
     def identity(self) -> Identity:

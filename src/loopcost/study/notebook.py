@@ -19,7 +19,7 @@ def begin(valid: Collection[str]) -> None:
     """Refuse an unknown parameter. papermill only warns, so look at the cell that it injected."""
     from IPython import get_ipython
 
-    os.chdir(os.environ.get(checking.CHECKING_FROM, "."))  # Its paths are from where papermill ran.
+    os.chdir(os.environ.get(checking.CHECKING_FROM, "."))  # Where papermill was run.
     shell = get_ipython()
     cells = [c for c in shell.user_ns["In"] if c.startswith("# Parameters\n")] if shell else []
     for name in re.findall(r"^(\S+) = ", cells[-1], re.MULTILINE) if cells else []:
@@ -47,7 +47,8 @@ def require_device(device: str) -> None:
 def folder(name: str, value: object) -> Path:
     """The folder that a parameter names.
 
-    `papermill -p` turns 0.10 and 007 into numbers, which are refused.
+    `papermill -p` turns 0.10 and 007 into numbers. Such a value is matched with a folder that is
+    there, and refused if that leaves it in doubt.
     """
     if isinstance(value, int | float):
         numeric = (path for path in Path().iterdir() if re.fullmatch(r"\d*\.?\d+", path.name))
@@ -108,5 +109,5 @@ def results(experiments: Sequence[str | Path], **parameters: object) -> "pd.Data
     from loopcost.study.display import missing
 
     found = evidence.load(*prepare(experiments, **parameters))
-    missing.tell_in_every_cell(has_own_kernel=bool(parameters.get("kernel")))
+    missing.show_notices_in_every_cell(has_own_pallas_kernel=bool(parameters.get("kernel")))
     return found

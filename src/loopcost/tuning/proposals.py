@@ -40,7 +40,7 @@ def _refinements(site: Site, setting: Setting) -> Iterator[Setting]:
         return
     longer = [k for k in UNROLLS if setting.unroll < k <= (site.length or math.inf)]
     yield from (replace(setting, unroll=k) for k in longer[:2])
-    if site.can_be_replayed and site.has_products and (site.length or 0) > MANY_STEPS:
+    if site.can_be_replayed and site.has_matrix_products and (site.length or 0) > MANY_STEPS:
         yield replace(HOISTED, memory=setting.memory)
     if setting.function == STOCK.function and setting.checkpoint:
         yield replace(setting, prevent_cse=False)
@@ -87,7 +87,7 @@ class Proposals:
         if not (site.is_a_scan and site.can_be_replayed and site.length):
             return [plain]
         found = [plain, STOCK]
-        if site.has_products:
+        if site.has_matrix_products:
             found.append(replace(STOCK, policy="dots_saveable"))
         if site.length > MANY_STEPS:
             found.append(DEFAULT)

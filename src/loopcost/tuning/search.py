@@ -23,7 +23,7 @@ from loopcost.tuning.plan import Plan
 from loopcost.tuning.problem import Problem, StepOfLoss
 from loopcost.tuning.proposals import MEMORY_SLACK, TIE, Proposals
 from loopcost.tuning.sites import Loss
-from loopcost.tuning.targets import RACE, AbsentCard, Target, ThisDevice
+from loopcost.tuning.targets import RACING_EFFORT, AbsentCard, Target, ThisDevice
 
 SHARE_FOR_COMPILING = 0.8
 """No plan is compiled after this share of the budget, so that those compiled can be raced."""
@@ -178,12 +178,12 @@ class _Search:
     def _raced(self, leader: Plan) -> Plan:
         bench, entrants = self.target.bench, self.fitting
         assert bench
-        least_s = RACE.min_rounds * sum(self.tried[plan].seconds or 0 for plan in entrants)
+        least_s = RACING_EFFORT.min_rounds * sum(self.tried[plan].seconds or 0 for plan in entrants)
         spare_s = self.budget - self.elapsed - least_s
         if spare_s < 0 and least_s > SHORT_RACE_S:
             return leader
         self.report(f"racing {len(entrants)} candidates")
-        bench.effort = replace(RACE, narrowing_s=min(spare_s / 2, MOST_NARROWING_S))
+        bench.effort = replace(RACING_EFFORT, narrowing_s=min(spare_s / 2, MOST_NARROWING_S))
         taken = bench.race([plan.name for plan in entrants])
         samples = {plan: taken[plan.name] for plan in entrants}
         reference = samples[entrants[0]]

@@ -34,7 +34,8 @@ class Site:
     has_xs: bool = field(default=False, compare=False)
     is_reverse: bool = field(default=False, compare=False)
     can_be_replayed: bool = field(default=True, compare=False)
-    has_products: bool = field(default=False, compare=False)
+    """Whether the body is free of effects, and so safe to recompute."""
+    has_matrix_products: bool = field(default=False, compare=False)
     ys_bytes: int = field(default=0, compare=False)
     """The size of the stacked outputs that the loss uses."""
     depth: int = field(default=0, compare=False)
@@ -51,7 +52,7 @@ class Site:
         """What to paste here, in place of a call whose arguments are named as in JAX's manual."""
         why_not = self.why_no_code
         if setting.memory and self.is_batched:
-            why_not = why_not or "inside a vmap a limit is for each element"
+            why_not = why_not or "inside a vmap, memory= is for each element of the batch"
         if why_not:
             return f"...  # Keep it, and use best.loss, since {why_not}."
         if not self.is_a_scan:
@@ -88,7 +89,7 @@ def _line_and_obstacle(eqn: core.JaxprEqn) -> tuple[str, str]:
     frames = sources.callers(eqn)
     within_jax = list(takewhile(lambda frame: sources.is_jaxs_or_ours(frame.file), frames))
     others = [frame for frame in frames if not sources.is_jaxs_or_ours(frame.file)]
-    # If the whole loss is installed, a library's line is the best that there is.
+    # If the whole loss lies in an installed package, a line of that is the best that there is.
     first = min(others, key=lambda frame: sources.is_a_librarys(frame.file), default=None)
     line = f"{first.place} in {first.name}" if first else "an unknown line"
     if first is None or sources.is_a_librarys(others[0].file):
@@ -118,7 +119,7 @@ def _site(eqn: core.JaxprEqn) -> Site | None:
         has_xs=bool(loop.split(eqn.invars).xs),
         is_reverse=loop.reverse,
         can_be_replayed=not kinds.unrepeatable(loop.body),
-        has_products=kinds.holds(kinds.is_product, loop.body),
+        has_matrix_products=kinds.holds(kinds.is_product, loop.body),
         ys_bytes=liveness.size_of(eqn.outvars[loop.carries :]),
         why_no_code=why_no_code,
     )
@@ -183,8 +184,8 @@ def noting_sites(loss: Loss, note: Callable[[list[Site]], None]) -> Loss:
 def with_settings(loss: Loss, tuned: Mapping[Site, Setting]) -> Loss:
     """The loss, with these settings at its loops.
 
-    It takes shorter loops too, which hold less. Each is then written as the longest at its line
-    was.
+    It takes shorter loops too, since they need less memory. Each then gets the setting of the
+    longest loop that was tuned at its line.
     """
 
     def setting_for(site: Site) -> Setting:

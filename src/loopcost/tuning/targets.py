@@ -19,7 +19,7 @@ from loopcost.tuning.estimate import Rates
 from loopcost.tuning.plan import Plan
 from loopcost.tuning.problem import Problem
 
-RACE = Effort(seconds=0.3, min_rounds=5, max_rounds=60)
+RACING_EFFORT = Effort(seconds=0.3, min_rounds=5, max_rounds=60)
 UNKNOWN_TRIPS = (
     "The trips of a while loop are not known, so no time is predicted and unroll was not tried. "
     "Each trip waits for the host, so light steps gain from it: to see how much, give "
@@ -33,8 +33,8 @@ class Target(ABC):
     bench: Bench | None = None
     """What times the plans that fit, if they are to be run."""
 
-    def __init__(self, problem: Problem, limit: int | None) -> None:
-        self.problem, self.limit = problem, limit
+    def __init__(self, problem: Problem, memory_limit: int | None) -> None:
+        self.problem, self.memory_limit = problem, memory_limit
         self.room = math.inf
         """The temporary memory that a plan may hold. It is known once one has been compiled."""
         self.held_bytes = 0
@@ -50,33 +50,35 @@ class Target(ABC):
 
 
 class ThisDevice(Target):
-    def __init__(self, problem: Problem, limit: int | None, may_run: bool) -> None:
-        super().__init__(problem, limit)
+    def __init__(self, problem: Problem, memory_limit: int | None, may_run: bool) -> None:
+        super().__init__(problem, memory_limit)
         device = jax.devices()[0]
         card = card_of(device.device_kind) or CARDS["H100"]
         self.rates = estimate.CPU if device.platform == "cpu" else Rates.of(card)
         if may_run:
-            self.bench, self._contest = Bench(RACE), Contest(problem.arguments)
+            self.bench, self._contest = Bench(RACING_EFFORT), Contest(problem.arguments)
 
     def compile(self, plan: Plan) -> Candidate:
         """Compile a plan.
 
-        If it fits and may be run, it is also checked against the first that did.
+        If it fits and may be run, its outputs are checked against
+        those of the first plan that was run.
         """
         arguments = self.problem.arguments
         step = arguments.flat(self.problem.step(plan))
         if not self.bench:
-            return self._of(plan, program.lower(step, arguments.data, arguments.refs).compile())
+            return self._sized(plan, program.lower(step, arguments.data, arguments.refs).compile())
         entry = self._contest.entry(step)
         built = entry.lower().compile()
-        candidate = self._of(plan, built)
+        candidate = self._sized(plan, built)
         if candidate.status != "ok":
             return candidate
         self.bench.compiled = lambda *_: built
         run = self.bench.enter(plan.name, entry)
         return replace(candidate, status=run.status, detail=run.detail, seconds=run.second_call_s)
 
-    def _of(self, plan: Plan, built: Program) -> Candidate:
+    def _sized(self, plan: Plan, built: Program) -> Candidate:
+        """The candidate for a compiled plan. The first one also settles `room` and `held_bytes`."""
         if self.room == math.inf:
             assert isinstance(built.executable, jax.stages.Compiled)
             temp_bytes, total_bytes = program.memory_of(built.executable)
@@ -86,7 +88,7 @@ class ThisDevice(Target):
             arrays = [leaf for leaf in data if isinstance(leaf, jax.Array)]
             placed = sum(array.addressable_data(0).nbytes for array in arrays)
             left = (machine.free_bytes(data) or math.inf) + placed - self.held_bytes
-            self.room = min(left, math.inf if self.limit is None else self.limit)
+            self.room = min(left, math.inf if self.memory_limit is None else self.memory_limit)
         return self._candidate(plan, built.temp_bytes, built.trace_s + built.compile_s)
 
 
@@ -95,8 +97,8 @@ class AbsentCard(Target):
 
     card: Card
 
-    def __init__(self, problem: Problem, limit: int | None, card: Card) -> None:
-        super().__init__(problem, limit)
+    def __init__(self, problem: Problem, memory_limit: int | None, card: Card) -> None:
+        super().__init__(problem, memory_limit)
         self.card, self.rates = card, Rates.of(card)
 
     def compile(self, plan: Plan) -> Candidate:
@@ -107,10 +109,10 @@ class AbsentCard(Target):
         lacks_trips = has_a_while_loop and found.seconds is None
         self.caveat = self.caveat or f"{found.caveat} {UNKNOWN_TRIPS * lacks_trips}".strip()
         whole = self.card.memory_gib << 30
-        # Whoever names a limit may have told an older allocator to take more than its share.
-        stops_at_its_share = self.limit is None and not machine.ALLOCATOR_GROWS
+        # Before 0.12.1, JAX takes 75% of a card. Whoever gives `memory` may have raised that.
+        stops_at_its_share = self.memory_limit is None and not machine.ALLOCATOR_GROWS
         allowed = machine.RESERVED_SHARE * whole if stops_at_its_share else whole
-        self.room = min(allowed - self.held_bytes, self.limit or math.inf)
+        self.room = min(allowed - self.held_bytes, self.memory_limit or math.inf)
         candidate = self._candidate(plan, found.temp_bytes, found.trace_s + found.compile_s)
         if candidate.status != "ok":
             return candidate

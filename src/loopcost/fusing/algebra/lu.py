@@ -5,31 +5,31 @@ import jax.numpy as jnp
 from jax import lax
 
 from loopcost._jax import avals
-from loopcost.fusing.algebra.columns import ColumnLoop, Index, at, places
+from loopcost.fusing.algebra.columns import ColumnLoop, Index, index_in, row_and_column_indices
 
 Factors = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def lu(loop: ColumnLoop, a: jax.Array) -> list[jax.Array]:
     """Both factors in one matrix, the pivots and the permutation, as `lax.linalg.lu` returns."""
-    row, column = places(a)
+    row, column = row_and_column_indices(a)
     rows, steps = row[:, 0], lax.iota("int32", min(a.shape))
 
     def eliminate(j: Index, factors: Factors) -> Factors:
         a, pivots, permutation = factors
         # LAPACK takes the first of the largest, and sizes a complex number by |re| + |im|.
-        candidates = at(a, j, axis=1)
+        candidates = index_in(a, j, axis=1)
         sizes = abs(candidates.real) + abs(candidates.imag)
         largest = lax.argmax(jnp.where(rows >= j, sizes, -1), 0, "int32")
 
         def swapped(array: jax.Array, place: jax.Array) -> jax.Array:
-            others = jnp.where(place == largest, at(array, j), array)
-            return jnp.where(place == j, at(array, largest), others)
+            others = jnp.where(place == largest, index_in(array, j), array)
+            return jnp.where(place == j, index_in(array, largest), others)
 
-        pivot = at(candidates, largest)
+        pivot = index_in(candidates, largest)
         # Under a pivot of zero the column is zero already, and a singular matrix gets no NaN.
         multiples = swapped(candidates, rows)[:, None] / jnp.where(pivot == 0, 1, pivot)
-        top, a = at(a, largest), swapped(a, row)
+        top, a = index_in(a, largest), swapped(a, row)
         below = jnp.where(column > j, a - multiples * top, jnp.where(column == j, multiples, a))
         pivots = jnp.where(steps == j, largest, pivots)
         return jnp.where(row > j, below, a), pivots, swapped(permutation, rows)

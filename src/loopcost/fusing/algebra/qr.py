@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 
 from loopcost._jax import avals
-from loopcost.fusing.algebra.columns import ColumnLoop, Index, at, places
+from loopcost.fusing.algebra.columns import ColumnLoop, Index, index_in, row_and_column_indices
 
 Factors = tuple[jax.Array, jax.Array]
 
 
 def qr(loop: ColumnLoop, a: jax.Array, *, full_matrices: bool) -> list[jax.Array]:
-    row, column = places(a)
+    row, column = row_and_column_indices(a)
     rows = row[:, 0]
 
     def reflect(j: Index, factors: Factors) -> Factors:
         q, r = factors
-        x = jnp.where(rows >= j, at(r, j, axis=1), 0)
-        v, tau, beta = _reflection(x, at(x, j), rows > j)
+        x = jnp.where(rows >= j, index_in(r, j, axis=1), 0)
+        v, tau, beta = _reflection(x, index_in(x, j), rows > j)
         v = jnp.where(rows == j, 1, v)
         # Masks, and not the zeros of `v`, keep a NaN out of the rows and columns that are done.
         along = jnp.where(row >= j, jnp.conj(v)[:, None] * r, 0).sum(0)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from loopcost.fusing.algebra.columns import ColumnLoop, Index, at, written_out
+from loopcost.fusing.algebra.columns import ColumnLoop, Index, index_in, unrolled
 
 MOST_COMPARISONS = 256
 """Up to this many pairs of an update and a place, comparing each pair is quicker than a loop."""
@@ -55,19 +55,19 @@ def scatter(
     out = flat(operand, batch)
 
     def by_comparing(i: Index, out: jax.Array) -> jax.Array:
-        target, update = (at(array, i, axis=-1)[..., None] for array in (targets, updates))
+        target, update = (index_in(array, i, axis=-1)[..., None] for array in (targets, updates))
         return jnp.where(target == places, out + update if adds else update, out)
 
     def in_place(i: Index, out: jax.Array) -> jax.Array:
-        target, update = at(targets, i), at(updates, i)
-        old = at(out, target)  # A dropped update has the target -1, which is clamped to 0.
+        target, update = index_in(targets, i), index_in(updates, i)
+        old = index_in(out, target)  # A dropped update has the target -1, which is clamped to 0.
         new = jnp.where(target < 0, old, old + update if adds else update)
         return lax.dynamic_update_index_in_dim(out, new, target, 0, allow_negative_indices=False)
 
     count = updates.shape[-1]
     if count * len(places) <= MOST_COMPARISONS:
-        out = written_out(count, by_comparing, out)
+        out = unrolled(count, by_comparing, out)
     else:
-        out = loop(count, by_comparing if batch or loop is written_out else in_place, out)
+        out = loop(count, by_comparing if batch or loop is unrolled else in_place, out)
     out = out.reshape(*out.shape[:-1], *shape)
     return [jnp.moveaxis(out, range(len(batch)), batch)]

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from loopcost.fusing.algebra.columns import ColumnLoop, Index, at, places
+from loopcost.fusing.algebra.columns import ColumnLoop, Index, index_in, row_and_column_indices
 
 
 def triangular_solve(
@@ -23,12 +23,12 @@ def triangular_solve(
     if transpose_a == left_side:
         a, lower = a.T, not lower
     b = b if left_side else b.T
-    row, _ = places(b)
+    row, _ = row_and_column_indices(b)
 
     def substitute(step: Index, b: jax.Array) -> jax.Array:
         j = step if lower else len(a) - 1 - step
-        column = at(a, j, axis=1)
-        solved = at(b, j) if unit_diagonal else at(b, j) / at(column, j)
+        column = index_in(a, j, axis=1)
+        solved = index_in(b, j) if unit_diagonal else index_in(b, j) / index_in(column, j)
         is_unsolved = row > j if lower else row < j
         return jnp.where(is_unsolved, b - column[:, None] * solved, jnp.where(row == j, solved, b))
 

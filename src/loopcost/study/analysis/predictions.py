@@ -36,7 +36,7 @@ def _units_seconds(code: pd.Series, card: Card) -> dict[str, float]:
     elements = code.batch * code["T"] * code["columns"]
     programs = elements / (code.block_rows * code["columns"])
     read_and_written = 2 * elements * (4 if code["dtype"] == "float32" else 2)
-    return roofline.limits(card, code, programs, read_and_written)
+    return roofline.pallas_seconds_by_unit(card, code, programs, read_and_written)
 
 
 def kernel_seconds(code: pd.Series, card: Card) -> float:
@@ -53,7 +53,7 @@ def _call_of_the_kernel(code: pd.Series, card: Card) -> roofline.Prediction:
     seconds, known = _units_seconds(code, card), constants.for_card(card)
     memory_us, arithmetic_us = 1e6 * seconds.pop("memory"), 1e6 * max(seconds.values())
     one_kernel = [[1, False, memory_us, arithmetic_us]]
-    return roofline.of_a_call(one_kernel, 0, 0, replace(known, arithmetic_share=1))
+    return roofline.predict_call(one_kernel, 0, 0, replace(known, arithmetic_share=1))
 
 
 def _on_an_h200(code: pd.Series) -> roofline.Prediction:
@@ -61,7 +61,7 @@ def _on_an_h200(code: pd.Series) -> roofline.Prediction:
     h100, h200 = CARDS["H100"], CARDS["H200"]
     kernels = np.array(code.kernel_table) * [1, 1, h100.bandwidth_gb_s / h200.bandwidth_gb_s, 1]
     counts = kernels.tolist(), code.graph_launches, code.host_waits
-    return roofline.of_a_call(*counts, constants.for_card(h200))
+    return roofline.predict_call(*counts, constants.for_card(h200))
 
 
 def _at_the_threads_sizes(results: pd.DataFrame, sweep: str) -> pd.DataFrame:

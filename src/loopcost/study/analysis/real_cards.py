@@ -74,7 +74,7 @@ def with_counts(runs: Iterable[Run]) -> pd.DataFrame:
 
 def _predictions(rows: pd.DataFrame, constants: Constants) -> list[roofline.Prediction]:
     counts = zip(rows.kernel_table, rows.graph_launches, rows.host_waits, strict=True)
-    return [roofline.of_a_call(*of_a_row, constants) for of_a_row in counts]
+    return [roofline.predict_call(*of_a_row, constants) for of_a_row in counts]
 
 
 def fit(rows: pd.DataFrame) -> Constants:

@@ -36,7 +36,7 @@ def _priced(row: Mapping[str, Any], sizes: Mapping[str, object]) -> dict[str, ob
         return {}
     on_its_card = constants.for_card(card_named(str(sizes["card"])))
     counts = row["kernel_table"], row["graph_launches"], row["host_waits"]
-    seconds, limit = roofline.of_a_call(*counts, on_its_card)
+    seconds, limit = roofline.predict_call(*counts, on_its_card)
     return {"predicted_s": seconds, "limit": limit}
 
 

@@ -1,4 +1,4 @@
-"""The one place where a result that the runs lack becomes a notice, in place of what needed it."""
+"""When the runs lack a result that a notebook's cell needs, a notice replaces the rest of it."""
 
 import ast
 from collections.abc import Iterator
@@ -12,30 +12,28 @@ from loopcost.study.display import show
 
 
 class Notices:
-    """One notebook's notices.
+    """One notebook's notices. Each failure gets one, and all that was not measured shares one."""
 
-    Each failure is told where it matters, and what was not measured only once.
-    """
-
-    def __init__(self, has_own_kernel: bool = False) -> None:
-        self._has_told, self._instead = False, ", without `kernel`," if has_own_kernel else ""
+    def __init__(self, has_own_pallas_kernel: bool = False) -> None:
+        self._has_said_not_measured = False
+        self._proviso = ", without `kernel`," if has_own_pallas_kernel else ""
 
     @contextmanager
-    def told(self) -> Iterator[None]:
+    def instead_of_errors(self) -> Iterator[None]:
         try:
             yield
         except NotMeasuredError:
-            if not self._has_told:
+            if not self._has_said_not_measured:
                 show.text(
                     "*From here on, what these runs did not measure is not shown. The `full` "
-                    f"profile{self._instead} shows it all.*"
+                    f"profile{self._proviso} shows it all.*"
                 )
-            self._has_told = True
+            self._has_said_not_measured = True
         except (MissingError, NoCompilerError) as error:
             show.text(show.notice(error))
 
 
-class _UnderTold(ast.NodeTransformer):
+class _WrappingEachCell(ast.NodeTransformer):
     """Wraps each cell, to turn a missing result into a notice.
 
     IPython can replace a traceback, but papermill would still stop there.
@@ -44,7 +42,7 @@ class _UnderTold(ast.NodeTransformer):
     def visit_Module(self, cell: ast.Module) -> ast.Module:
         if not cell.body:
             return cell
-        wrapped = ast.parse("with _told(): _value = None\n_value")
+        wrapped = ast.parse("with _notices(): _value = None\n_value")
         block, last = wrapped.body[0], cell.body[-1]
         assert isinstance(block, ast.With)
         if isinstance(last, ast.Expr):  # A cell shows its last value.
@@ -54,8 +52,8 @@ class _UnderTold(ast.NodeTransformer):
         return ast.fix_missing_locations(wrapped)
 
 
-def tell_in_every_cell(has_own_kernel: bool) -> None:
+def show_notices_in_every_cell(has_own_pallas_kernel: bool) -> None:
     shell = get_ipython()
-    if shell and "_told" not in shell.user_ns:
-        shell.user_ns["_told"] = Notices(has_own_kernel).told
-        shell.ast_transformers.append(_UnderTold())
+    if shell and "_notices" not in shell.user_ns:
+        shell.user_ns["_notices"] = Notices(has_own_pallas_kernel).instead_of_errors
+        shell.ast_transformers.append(_WrappingEachCell())

@@ -10,23 +10,24 @@ from loopcost.codegen.for_a_card import explain_for_a_card
 from loopcost.measure.records import Record
 from loopcost.study.experiments import Job
 
-COUNTS = ("launches", "launches_in_graphs", "graph_launches", "host_waits", "kernel_table")
-COUNTS_OF_WORK = ("total_bytes", "flops", "bytes_moved", "bytes_copied")
+LAUNCH_FACTS = ("launches", "launches_in_graphs", "graph_launches", "host_waits", "kernel_table")
+"""Attributes of an `Explanation` that are stored. docs/interface.md describes each."""
+WORK_FACTS = ("total_bytes", "flops", "bytes_moved", "bytes_copied")
 
 
 def record(found: Explanation, **facts: object) -> Record:
-    """A compiled record, which holds no time.
+    """A record of what was compiled. It holds no predicted time.
 
-    The results price its `kernel_table` by today's constants.
+    That is worked out from its `kernel_table` whenever it is read, with the constants fitted then.
     """
-    facts |= {name: getattr(found, name) for name in (*COUNTS, *COUNTS_OF_WORK)}
+    facts |= {name: getattr(found, name) for name in (*LAUNCH_FACTS, *WORK_FACTS)}
     return Record(
         "", "compiled", "ok", "", found.trace_s, found.compile_s, found.temp_bytes, facts=facts
     )
 
 
 def kernel(card: str, function: Callable[..., object], *args: jax.ShapeDtypeStruct) -> Job:
-    """Compile a kernel for a card, and count what one of its threads executes."""
+    """A job that compiles a kernel for a card, and counts what one of its threads executes."""
 
     def run() -> Record:
         found = explain_for_a_card(function, *args, card=card)

@@ -1,4 +1,8 @@
-"""The tile kernel, timed on the device at hand: compiled on a GPU, and else interpreted."""
+"""The tile kernel, timed on the device at hand: compiled on a GPU, and else interpreted.
+
+It is the kernel of https://github.com/jax-ml/jax/issues/20909. The sweep "protocol" times it as
+that issue does, with its input drawn inside the timed function.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -17,11 +21,11 @@ from loopcost.workloads import tile, tile_answer
 from loopcost.workloads.mosaic import mosaic_kernel
 from loopcost.workloads.tile import Tiling
 
-THREAD_SIZES = (256, 2048, 8192, 16384, 32768, 65536)
-THREAD_BATCH, LARGEST_T, LONGEST_TWIN = 512, 1 << 20, 8192
+SIZES_IN_THE_ISSUE = (256, 2048, 8192, 16384, 32768, 65536)
+BATCH_IN_THE_ISSUE, LARGEST_T, ROWS_TO_CHECK_IN_FLOAT32 = 512, 1 << 20, 8192
 BOTH_LOOPS = [Variant("Python loop"), Variant("fori_loop")]
-REWRITTEN, SCALAR, COPY = map(Variant, ("float32 scalar carry", "scalar carry", "copy"))
-MAIN_CONTROLS = [*BOTH_LOOPS, Variant("fori_loop from tile"), SCALAR, REWRITTEN, COPY]
+FLOAT32_SCALAR, SCALAR, COPY = map(Variant, ("float32 scalar carry", "scalar carry", "copy"))
+MAIN_CONTROLS = [*BOTH_LOOPS, Variant("fori_loop from tile"), SCALAR, FLOAT32_SCALAR, COPY]
 CONTROLS = [*map(Variant, tile.PROGRAMS), Variant("fori_loop", unroll=2)]
 KERNELS = {"Triton": tile.triton_kernel, "Mosaic GPU": mosaic_kernel}
 
@@ -39,7 +43,7 @@ def tiling_of(plan: Plan) -> Tiling:
 
 
 def sizes_of(plan: Plan, usual: Iterable[int]) -> list[int]:
-    """The reader's values of T, or those of the usual ones that the reader's tiles divide."""
+    """The values of T that the user asked for, or else the usual ones that the tiles divide."""
     tiling, usual = tiling_of(plan), list(usual)
     whole = [T for T in usual if T % tiling.block_rows == T % tiling.step_rows == 0]
     sizes = sorted(plan.sizes or whole or usual)
@@ -53,7 +57,8 @@ def sizes_of(plan: Plan, usual: Iterable[int]) -> list[int]:
 def points(plan: Plan) -> Iterator[Point]:
     tiling = tiling_of(plan)
     sizes = sizes_of(
-        plan, plan.pick((256, 1024), THREAD_SIZES[: None if plan.gpu else 4], THREAD_SIZES)
+        plan,
+        plan.pick((256, 1024), SIZES_IN_THE_ISSUE[: None if plan.gpu else 4], SIZES_IN_THE_ISSUE),
     )
     # Beyond this, written-out controls take minutes to build, and the interpreter seconds a call.
     moderate = [T for T in sizes if T <= 16384] or sizes[:1]
@@ -62,8 +67,11 @@ def points(plan: Plan) -> Iterator[Point]:
     backend = "Mosaic GPU" if plan.gpu and not plan.triton else "Triton"
 
     def batch(T: int, copies: int) -> int:
-        """The thread's batch, halved until the card holds that many copies of the input."""
-        size, row_bytes = THREAD_BATCH, copies * T * tiling.columns * jnp.dtype(dtype).itemsize
+        """The issue's batch, halved until the card holds that many copies of the input."""
+        size, row_bytes = (
+            BATCH_IN_THE_ISSUE,
+            copies * T * tiling.columns * jnp.dtype(dtype).itemsize,
+        )
         while size > 1 and size * row_bytes > (plan.device_bytes or 0):
             size //= 2
         return plan.batch or (size if plan.gpu else 1)
@@ -83,12 +91,12 @@ def points(plan: Plan) -> Iterator[Point]:
             **asdict(tiling),
         }
         params = {"sweep": sweep, "T": T, **usual, **other, "variants": variants}
-        # Compile time against T is one of the thread's results.
+        # Compile time against T is one of the issue's results.
         return Point(params, priority, repeat, side_by_side=sweep != "length")
 
     def against_length(T: int, priority: Priority, repeat: int = 0) -> Point:
         more = [] if plan.gpu else [*unrolled([3], tiling.steps(T)), COPY]
-        return point("length", T, [*BOTH_LOOPS, REWRITTEN, *more], priority, repeat)
+        return point("length", T, [*BOTH_LOOPS, FLOAT32_SCALAR, *more], priority, repeat)
 
     T = moderate[-1]
     every = (1, 2, 3, 4, 8, 16, 32, 64, 128, T)
@@ -114,7 +122,9 @@ def points(plan: Plan) -> Iterator[Point]:
         yield point("overflow", sizes[-1], [SCALAR], Priority.REST, dtype="float16", batch=1)
         for other in ("float16", "bfloat16", "float32"):
             size = max([size for size in moderate if size <= 8192] or moderate)
-            yield point("dtype", size, [*BOTH_LOOPS, REWRITTEN, COPY], Priority.REST, dtype=other)
+            yield point(
+                "dtype", size, [*BOTH_LOOPS, FLOAT32_SCALAR, COPY], Priority.REST, dtype=other
+            )
         yield from (against_length(sizes[-1], Priority.REST, repeat) for repeat in (1, 2))
 
 
@@ -138,10 +148,17 @@ def work(
         return KERNELS[backend](tile.program(variant), interpret, tiling)(x)
 
     def check(variant: Variant, output: jax.Array) -> dict[str, float]:
+        # A sum that overflows 16 bits proves nothing, so the kernel is also checked in float32.
         if x is None or dtype != "float32":
-            rows = T if T % LONGEST_TWIN or LONGEST_TWIN % tiling.step_rows else LONGEST_TWIN
-            twin = tile.normal_input((1, rows, tiling.columns), "float32")
-            tile_answer.check(variant, twin, jax.jit(partial(kernel, variant))(twin), tiling)
+            rows = (
+                T
+                if T % ROWS_TO_CHECK_IN_FLOAT32 or ROWS_TO_CHECK_IN_FLOAT32 % tiling.step_rows
+                else ROWS_TO_CHECK_IN_FLOAT32
+            )
+            in_float32 = tile.normal_input((1, rows, tiling.columns), "float32")
+            tile_answer.check(
+                variant, in_float32, jax.jit(partial(kernel, variant))(in_float32), tiling
+            )
         if x is None:
             return {"overflow": float(np.mean(~np.isfinite(np.float32(output))))}
         return tile_answer.check(variant, x.array, output, tiling)

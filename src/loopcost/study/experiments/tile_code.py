@@ -9,7 +9,7 @@ import jax
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Jobs, _compiled
 from loopcost.study.experiments import tile as timed
-from loopcost.study.experiments.tile import BOTH_LOOPS, REWRITTEN
+from loopcost.study.experiments.tile import BOTH_LOOPS, FLOAT32_SCALAR
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
 from loopcost.workloads import tile
 
@@ -17,8 +17,8 @@ THREAD_CARD = "RTX A6000"
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    tiling, sizes = timed.tiling_of(plan), timed.sizes_of(plan, timed.THREAD_SIZES)
-    usual = {"batch": plan.batch or timed.THREAD_BATCH, "backend": "Triton", **asdict(tiling)}
+    tiling, sizes = timed.tiling_of(plan), timed.sizes_of(plan, timed.SIZES_IN_THE_ISSUE)
+    usual = {"batch": plan.batch or timed.BATCH_IN_THE_ISSUE, "backend": "Triton", **asdict(tiling)}
     usual |= {"dtype": plan.dtype or "float16"}
 
     def point(sweep: str, card: str, T: int, variants: list[Variant], **other: str) -> Point:
@@ -30,7 +30,7 @@ def points(plan: Plan) -> Iterator[Point]:
     if plan.profile == "smoke" and not plan.resized:
         return
     for T in sizes if plan.profile != "smoke" else timed.sizes_of(plan, (256, 1024)):
-        yield point("length", THREAD_CARD, T, [*BOTH_LOOPS, REWRITTEN])
+        yield point("length", THREAD_CARD, T, [*BOTH_LOOPS, FLOAT32_SCALAR])
     if plan.profile == "smoke" or not (plan.full or plan.resized):
         return
     T = max([T for T in sizes if T <= 16384] or sizes[:1])
@@ -39,10 +39,10 @@ def points(plan: Plan) -> Iterator[Point]:
     yield point("unroll", THREAD_CARD, T, unrolled)
     if plan.full:
         for dtype in ("bfloat16", "float32"):
-            yield point("dtype", THREAD_CARD, T, [*BOTH_LOOPS, REWRITTEN], dtype=dtype)
+            yield point("dtype", THREAD_CARD, T, [*BOTH_LOOPS, FLOAT32_SCALAR], dtype=dtype)
         for card in ("A100", "H100"):
             for size in sizes[-1 if card == "A100" else -3 :]:
-                yield point("cards", card, size, [*BOTH_LOOPS, REWRITTEN])
+                yield point("cards", card, size, [*BOTH_LOOPS, FLOAT32_SCALAR])
         more = [Variant("hoisted sum"), *timed.unrolled([3], tiling.steps(T))]
         yield point("mosaic", "H100", T, [*timed.MAIN_CONTROLS, *more], backend="Mosaic GPU")
 
