@@ -1,7 +1,7 @@
 """Flax NNX modules among a function's arguments, which it may change while it is traced.
 
 NNX lets a module be changed only in the trace that made it. So the function is given copies, and
-what it changed in them is put back afterwards. Flax is never imported here.
+the values that it set in them are put back afterwards. Flax is never imported here.
 """
 
 import sys
@@ -40,8 +40,10 @@ class Modules:
         }
 
     def _is_module(self, node: object) -> bool:
-        """Whether it is a module, or a variable of a split one, which `nnx.merge` would use without
-        a copy."""
+        """Whether it holds NNX state: a module, random streams, or a variable of a split module.
+
+        `nnx.merge` would put such a variable into a module as it is, with no copy.
+        """
         kinds = (self.nnx.Module, self.nnx.Rngs, self.nnx.Variable) if self.nnx else ()
         return isinstance(node, kinds)
 
@@ -66,7 +68,7 @@ class Modules:
         after = jax.tree.leaves(self.nnx.state(copies))
         if len(after) != len(before):
             raise ValueError(
-                "loopcost cannot put back variables that a wrapped function adds to a module; "
+                "loopcost cannot put back variables that a wrapped function adds or removes; "
                 "split the module outside, and return the new state from the function"
             )
         pairs = enumerate(zip(before, after, strict=True))

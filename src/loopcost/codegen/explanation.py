@@ -13,7 +13,7 @@ from loopcost.codegen.cards import Card
 from loopcost.codegen.compiler import Kernel
 from loopcost.codegen.constants import NAMES, Constants, source_of, written
 from loopcost.codegen.hlo import Module
-from loopcost.codegen.roofline import KernelTable, Prediction, of_a_call
+from loopcost.codegen.roofline import KernelTable, Prediction, predict_call
 from loopcost.codegen.traffic import Count, Part
 from loopcost.measure.units import digits, format_bytes, format_seconds
 
@@ -109,7 +109,9 @@ class Explanation:
     def _prediction(self) -> Prediction | None:
         if (total := self._count.total) is None:
             return None
-        return of_a_call(total.kernel_table, total.graph_launches, total.host_waits, self.constants)
+        return predict_call(
+            total.kernel_table, total.graph_launches, total.host_waits, self.constants
+        )
 
     @property
     def seconds(self) -> float | None:

@@ -10,10 +10,11 @@ _OPCODE = re.compile(r"^\s*(?:ROOT )?%\S+ = .*? ([a-z][\w\-]*)\(", re.MULTILINE)
 _NOT_WORK = frozenset(
     {"parameter", "constant", "copy", "bitcast", "tuple", "get-tuple-element", "fusion"}
 )
+"""Opcodes of HLO. A fusion is only a wrapper, and the operations in it are listed too."""
 
 
 def _does_work(jaxpr: core.Jaxpr) -> bool:
-    """Whether a jaxpr holds anything but empty calls of jitted functions."""
+    """Whether a jaxpr has any equation, at any depth, that is not just a call of `jit`."""
     return any(not kinds.is_jit(eqn) for eqn in jaxprs.equations(jaxpr.eqns))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from loopcost.workloads.filters import PROCESS_NOISE, SENSOR_NOISE, Pair
 
 LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
-"""What a reading's log density has for each of its values, and `kalman_loss` leaves out."""
+"""A Gaussian's normalising constant for each dimension, which `kalman_loss` leaves out."""
 
 
 def require(package: str) -> None:
@@ -18,7 +18,7 @@ def require(package: str) -> None:
         raise NotImplementedError(f"{package} is not installed")
     precision = jax.config.jax_default_matmul_precision
     importlib.import_module(package)
-    # dynamax sets this for the whole process, which would change every later point's program.
+    # dynamax sets this for the whole process, which would change every program traced later.
     jax.config.update("jax_default_matmul_precision", precision)
 
 
@@ -26,31 +26,31 @@ def dynamax_loss(model: Pair, readings: jax.Array) -> jax.Array:
     from dynamax.linear_gaussian_ssm.inference import lgssm_filter, make_lgssm_params
 
     transition, sensor = model
-    seen, size = sensor.shape
+    sensors, size = sensor.shape
     start, noise = (jnp.zeros(size), jnp.eye(size)), PROCESS_NOISE * jnp.eye(size)
-    params = make_lgssm_params(*start, transition, noise, sensor, SENSOR_NOISE * jnp.eye(seen))
+    params = make_lgssm_params(*start, transition, noise, sensor, SENSOR_NOISE * jnp.eye(sensors))
     return -lgssm_filter(params, readings).marginal_loglik / len(readings)
 
 
 def statsmodels_loss(model: Pair, readings: jax.Array, settles: bool) -> jax.Array:
     """The loss by statsmodels' compiled filter.
 
-    If it `settles`, which is its default, it stops updating a covariance that has converged.
+    With `settles`, as by statsmodels' default, it stops updating a covariance that has converged.
     """
     require("statsmodels")
     from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
-    seen, size = model[1].shape
-    kalman = KalmanFilter(seen, size, **({} if settles else {"tolerance": 0}))
+    sensors, size = model[1].shape
+    kalman = KalmanFilter(sensors, size, **({} if settles else {"tolerance": 0}))
     kalman.initialize_known(np.zeros(size), np.eye(size))
     kalman["selection"], kalman["state_cov"] = np.eye(size), PROCESS_NOISE * np.eye(size)
-    kalman["obs_cov"] = SENSOR_NOISE * np.eye(seen)
+    kalman["obs_cov"] = SENSOR_NOISE * np.eye(sensors)
 
     def loss(model: Pair, readings: jax.Array) -> np.float32:
         if kalman.endog is None:  # Once, as in a fit, where only the model changes.
             kalman.bind(np.array(readings, float))
         kalman["transition"], kalman["design"] = (np.array(matrix, float) for matrix in model)
-        return np.float32(-kalman.loglike() / len(readings) - seen * LOG_ROOT_TWO_PI)
+        return np.float32(-kalman.loglike() / len(readings) - sensors * LOG_ROOT_TWO_PI)
 
     return jax.pure_callback(loss, jax.ShapeDtypeStruct((), "float32"), model, readings)
 
@@ -67,8 +67,8 @@ def diffrax_loss(rates: jax.Array) -> jax.Array:
         return jnp.stack([back - slow, slow - fast - back, fast])
 
     term, solver, start = diffrax.ODETerm(change), diffrax.Kvaerno5(), jnp.array([1.0, 0, 0])
-    steps = diffrax.PIDController(rtol=1e-4, atol=1e-7)
+    controller = diffrax.PIDController(rtol=1e-4, atol=1e-7)
     solution = diffrax.diffeqsolve(
-        term, solver, 0, 100, 1e-3, start, rates, stepsize_controller=steps
+        term, solver, 0, 100, 1e-3, start, rates, stepsize_controller=controller
     )
     return jnp.asarray(solution.ys)[0, 2]

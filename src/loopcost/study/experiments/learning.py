@@ -24,6 +24,7 @@ from loopcost.workloads.catalogue import (
 )
 
 SHAPE = transformer.Shape(n=3, width=32, length=16, batch=32)
+"""A model of 3 recurrent steps, small enough to train in seconds."""
 
 
 def points(plan: Plan) -> Iterator[Point]:
