@@ -1,6 +1,6 @@
 """A run on disk: `run.json` says where and how it was made, and `points.jsonl` holds its points.
 
-docs/results.md describes the format.
+`verdicts.json` beside them says which points are of today's programs. docs/results.md has the rest.
 """
 
 import json
@@ -16,7 +16,7 @@ from loopcost.measure.records import Kind, Record, Status
 
 FORMAT, VERSION = "loopcost run", 3
 HARNESS = 1
-"""The version of how programs are timed and counted. Points from another count as changed."""
+"""The version of how programs are timed and counted. A point from another version is stale."""
 HEADER, POINTS, VERDICTS = "run.json", "points.jsonl", "verdicts.json"
 LOCK, LOG = "loopcost.lock", "loopcost.log"
 _AMOUNTS = (
@@ -37,7 +37,7 @@ class StoreError(ValueError):
 
 
 def point_key(params: Mapping[str, Any]) -> str:
-    """What tells an experiment's points apart. Lists only say which variants to measure."""
+    """The parameters that tell points apart. Those that are lists of variants are left out."""
     scalars = sorted((k, v) for k, v in params.items() if not isinstance(v, list | tuple))
     return ", ".join(f"{name}={value}" for name, value in scalars)
 
@@ -58,7 +58,9 @@ class StoredPoint:
     commit: str | None
     records: list[Record]
     conditions: dict[str, str | int] = field(default_factory=dict)
+    """A card's driver and clocks as the point ended."""
     finished: str | None = None
+    """When it ended, in UTC."""
     harness: int | None = None
     source: str | None = None
     """The fingerprint of its experiment's files. Before version 3 it is None, as are
