@@ -30,11 +30,11 @@ is_scan, is_while, is_cond = _kind(p.scan_p), _kind(p.while_p), _kind(p.cond_p)
 is_loop = _kind(p.scan_p, p.while_p)
 is_jit, is_plain_call = _kind(p.jit_p), _kind(p.closed_call_p, "eval_jaxpr")
 is_shard_map = _kind("shard_map")
-is_checkpoint, is_next_checkpoint = _kind(p.remat_p), _high_level("RematTraced")
+is_checkpoint, is_remat3_checkpoint = _kind(p.remat_p), _high_level("RematTraced")
 
 
 def is_any_checkpoint(eqn: core.JaxprEqn) -> bool:
-    return is_checkpoint(eqn) or is_next_checkpoint(eqn)
+    return is_checkpoint(eqn) or is_remat3_checkpoint(eqn)
 
 
 is_high_level = _kind("call_hi_primitive")
@@ -52,7 +52,7 @@ is_opaque = _kind(
     "linear_map", p.custom_lin_p,
 )  # fmt: skip
 """Whether an equation does what no jaxpr describes, or differentiates in a way that none does."""
-_is_elementwise = _kind(
+_is_fusible = _kind(
     p.add_p, p.add_jaxvals_p, p.sub_p, p.mul_p, p.div_p, p.neg_p, p.max_p, p.min_p, p.select_n_p,
     p.integer_pow_p, p.square_p, p.tanh_p, p.exp_p, p.log_p, p.logistic_p, p.sin_p, p.cos_p,
     p.sqrt_p, p.rsqrt_p, p.convert_element_type_p, p.lt_p, p.le_p, p.gt_p, p.ge_p, p.eq_p, p.ne_p,
@@ -71,31 +71,34 @@ _uses_the_devices_generator = _kind(p.rng_bit_generator_p, p.rng_uniform_p)
 
 _SAFE_TO_REPLAY = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect", "ErrorEffect")
 _MOST_IN_A_FUSION = 8
-"""A jitted function with fewer equations, such as `jnp.where` or `jnp.roll`, is fused as one."""
+"""A jitted function of fewer fusible equations and one output, as `jnp.roll` is, counts as one."""
 
 
-def is_elementwise(eqn: core.JaxprEqn) -> bool:
+def is_fusible(eqn: core.JaxprEqn) -> bool:
+    """Whether XLA fuses it into what reads it, as it does work on elements and slicing."""
     if not is_jit(eqn):
-        return _is_elementwise(eqn)
+        return _is_fusible(eqn)
     (inner,) = jaxprs.inner_jaxprs(eqn)
     is_small = len(inner.outvars) == 1 and len(inner.eqns) < _MOST_IN_A_FUSION
-    return is_small and all(map(is_elementwise, inner.eqns))
+    return is_small and all(map(is_fusible, inner.eqns))
 
 
 def may_be_a_custom_vjp(eqn: core.JaxprEqn) -> bool:
     """Whether it may have a rule for reverse mode alone, as any unknown high-level primitive
     may."""
-    is_known = is_next_checkpoint(eqn) or _high_level("CheckpointName")(eqn)
+    is_known = is_remat3_checkpoint(eqn) or _high_level("CheckpointName")(eqn)
     return _is_custom_vjp(eqn) and not is_known
 
 
 def has_a_custom_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether its derivative may differ from that of its jaxpr. A mark of `fuse` may hide such."""
     has_one = is_custom_jvp(eqn) or may_be_a_custom_vjp(eqn) or eqn.primitive is p.linear_solve_p
     return has_one or _is_marked_by_fuse(eqn)
 
 
 def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
-    """Whether rebuilding it from its insides would lose a rule, as for `jnp.linalg.solve`."""
+    """Whether it cannot be rebuilt from its jaxpr. Unlike `has_a_custom_rule` it counts our own
+    loops and backward rules, and no mark."""
     return _has_rules_of_its_own(eqn) or runs_a_python_rule(eqn)
 
 
@@ -106,7 +109,7 @@ def only_holds_others(eqn: core.JaxprEqn) -> bool:
 
 
 def has_a_batch_or_odd_type(eqn: core.JaxprEqn) -> bool:
-    """Whether it is a product that is batched, or of anything but one type of real float."""
+    """Whether it is a product that is batched, or is not wholly in float32 or in float64."""
     if not is_product(eqn):
         return False
     dtypes = {str(avals.dtype_of(atom.aval)) for atom in (*eqn.invars, *eqn.outvars)}
@@ -130,6 +133,7 @@ def uses_rbg(eqn: core.JaxprEqn) -> bool:
 
 
 def fetches_a_row(primitive: core.Primitive, operand_is_xs: bool) -> bool:
+    """Whether it may be half of `xs[i]`, which is a slice and then a squeeze that costs nothing."""
     return primitive is p.squeeze_p or (primitive is p.dynamic_slice_p and operand_is_xs)
 
 
@@ -140,7 +144,7 @@ def holds(kind: Kind, *closed: core.Jaxpr | core.ClosedJaxpr) -> bool:
 
 
 def axes_summed_over(jaxpr: core.Jaxpr) -> frozenset[str]:
-    """The axes of a mesh over which it has a `psum`."""
+    """The axes of a mesh over which a `psum` makes a value invariant, as a cast's gradient does."""
     sums = filter(_kind("psum_invariant"), jaxprs.equations(jaxpr.eqns))
     return frozenset(axis for eqn in sums for axis in eqn.params["axes"])
 

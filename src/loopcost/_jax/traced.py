@@ -152,7 +152,7 @@ class TracedCheckpoint:
 
         None for any other, and for one in a backward pass, whose barrier must stay.
         """
-        if kinds.is_next_checkpoint(eqn):
+        if kinds.is_remat3_checkpoint(eqn):
             params = eqn.params["_prim"].params
         elif kinds.is_checkpoint(eqn) and not eqn.params["differentiated"]:
             params = eqn.params

@@ -12,27 +12,27 @@ from loopcost.measure.statistics import paired_ratio
 Name = TypeVar("Name", bound=Hashable)
 
 PRECISION = 0.05
-"""How far from a ratio the ends of its interval may lie, where there is time for that."""
+"""How far the ends of a ratio's interval may lie from it, as a share, if there is time for that."""
 MOST_ROUNDS = 2000
-"""The most rounds of one comparison, which keeps a stored point small."""
+"""The most rounds in all, with the pilot and any narrowing. It keeps the stored samples few."""
 
 
 @dataclass(frozen=True)
 class Effort:
-    """How long to sample: a pilot of `seconds` for each variant, within a range of rounds."""
+    """How long to sample: a pilot of `seconds` a variant, in `min_rounds` to `max_rounds`."""
 
     seconds: float
     min_rounds: int
     max_rounds: int
     narrowing_s: float = 0
-    """The most that further rounds may take in all, to bring the intervals within `PRECISION`."""
+    """The most seconds for further rounds, which bring the intervals within `PRECISION`."""
 
     def rounds(self, mean_sample_s: float) -> int:
         return min(max(round(self.seconds / mean_sample_s), self.min_rounds), self.max_rounds)
 
 
 def rounds_lacking(samples: Sequence[Sequence[float]]) -> int:
-    """About how many more rounds bring each ratio to the first variant within `PRECISION`."""
+    """How many rounds to take next. It is 0 at `MOST_ROUNDS`, or once every ratio is precise."""
     baseline, *others = samples
     ratios = [paired_ratio((taken, baseline)) for taken in others]
     widest = max((max(r.high / r.value - 1, 1 - r.low / r.value) for r in ratios), default=0)

@@ -76,7 +76,10 @@ def folders(value: object) -> list[Path]:
 
 
 def prepare(experiments: Sequence[str | Path], *, runs: object, **parameters: object) -> list[Path]:
-    """The runs to show: with no parameter set none, which means the published ones."""
+    """The folders of the runs to show, after measuring if any parameter but `runs` is set.
+
+    An empty list stands for the published runs.
+    """
     import jax
 
     from loopcost.measure import store
@@ -94,9 +97,9 @@ def prepare(experiments: Sequence[str | Path], *, runs: object, **parameters: ob
     tag = hashlib.sha256(repr((chosen.device, chosen.overrides)).encode()).hexdigest()[:6]
     usual = f"out/{Path(experiments[0]).stem}-{chosen.profile}-{tag}"
     place = folder("out", usual if out is None else out)
-    if checking.CHECKING_FROM in os.environ:
+    if checking.CHECKING_FROM in os.environ:  # `loopcost check` needs the same times again.
         if not (place / store.HEADER).exists():
-            raise ValueError(f"the run that this notebook made is not in {place}; keep it with it")
+            raise ValueError(f"the run that this notebook made is not in {place}; put it back")
         return [place, *stored]
     print(f"Measuring into {place}")
     runner.measure(place, chosen, experiments, afresh=out is None)
@@ -104,7 +107,7 @@ def prepare(experiments: Sequence[str | Path], *, runs: object, **parameters: ob
 
 
 def results(experiments: Sequence[str | Path], **parameters: object) -> "pd.DataFrame":
-    """The results for a notebook to show. From here on, a cell that lacks its results says so."""
+    """The results for a notebook to show. A later cell whose rows are missing shows a notice."""
     from loopcost.study.analysis import evidence
     from loopcost.study.display import missing
 

@@ -37,7 +37,7 @@ def _readers(jaxpr: core.Jaxpr) -> Counter[core.Var]:
 
 def _fused(jaxpr: core.Jaxpr) -> set[core.Var]:
     readers = _readers(jaxpr)
-    elementwise = list(filter(kinds.is_elementwise, jaxpr.eqns))
+    elementwise = list(filter(kinds.is_fusible, jaxpr.eqns))
     made = {var for eqn in elementwise for var in eqn.outvars}
     read = {var for eqn in elementwise for var in jaxprs.variables(eqn.invars)}
     return {var for var in made & read if readers[var] == 1}
