@@ -188,3 +188,26 @@ def test_explain_promises_no_kernel_for_a_loop_with_an_svd():
     loops = loopcost.explain(jax.grad(loss), jnp.eye(4), card="cpu").loops
     with_svd = loops[loops.kept_out_by.map(lambda why: "an SVD" in str(why))]
     assert len(with_svd) and "makes it one kernel" not in list(with_svd.fuse)
+
+
+def test_a_local_float64_loop_with_a_custom_rule():
+    def function(rows):
+        with jax.enable_x64(True):
+            wide = rows.astype("float64")
+            step = lambda total, row: (total + jax.nn.relu(exact_sum(row)), None)  # noqa: E731
+            return lax.scan(step, 0 * wide[0, 0], wide)[0].astype("float32")
+
+    assert jax.jit(loopcost.fuse(function))(jnp.array([[1e8, 1.0, -1e8]])) == 1
+
+
+def test_explain_takes_a_loop_with_a_ref_and_a_custom_rule():
+    def function(xs):
+        total = jax.new_ref(0.0)
+
+        def step(x):
+            total[...] += jax.nn.relu(x)
+
+        lax.map(step, xs)
+        return total[...]
+
+    assert len(loopcost.explain(function, jnp.ones(9), card="cpu").loops) == 1

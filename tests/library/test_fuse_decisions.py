@@ -11,6 +11,7 @@ from support import assert_close
 
 import loopcost
 from loopcost._jax import jaxprs, kinds, one_kernel, versions
+from loopcost.fusing import chunks
 from loopcost.workloads import filters, operations
 
 pytestmark = pytest.mark.filterwarnings("ignore:loopcost.fuse changed nothing")
@@ -154,3 +155,37 @@ def test_explain_blames_the_size_and_not_a_product():
     (loop,) = loopcost.explain(function, jnp.eye(6), card="cpu").loops.itertuples()
     assert loop.kept_out_by == ["the memory that a step touches"]
     assert loop.fuse == "makes it one kernel"
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(jnp.sort, (64, 8)), (lambda a: jnp.linalg.qr(a)[0], (128, 6, 1))]
+)
+def test_no_kernel_is_requested_for_what_sums_a_large_array_once_written_out(function, shape):
+    def looped(a):
+        return lax.scan(lambda h, _: (function(jnp.sin(h + a)), None), a, length=3)[0]
+
+    assert one_kernel.ATTRIBUTE not in lowered(loopcost.fuse(looped), jnp.ones(shape))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("length", [64, 67])
+def test_a_scan_in_chunks_gives_the_same_outputs_and_gradient(monkeypatch, length, reverse):
+    monkeypatch.setattr(versions, "DECLINES_LARGE_STACKS", True)
+    monkeypatch.setattr(chunks, "BYTES_IN_A_CHUNK", 1500)
+    split, sizes = chunks.scan_in_chunks, []
+    monkeypatch.setattr(chunks, "scan_in_chunks", lambda *a: sizes.append(a[-1]) or split(*a))
+
+    def function(w, xs):
+        def step(h, x):
+            h = jnp.sort(jnp.tanh(w * h + x))
+            return h, (h, h[0] > 0)
+
+        last, (states, flags) = lax.scan(step, w, xs, reverse=reverse)
+        return last.sum() + (states * xs).sum(), (states, flags)
+
+    args = READINGS[0], READINGS[:length]
+    steps = (
+        jax.jit(jax.grad(f, (0, 1), has_aux=True)) for f in (loopcost.fuse(function), function)
+    )
+    assert_close(*(step(*args) for step in steps))
+    assert sizes

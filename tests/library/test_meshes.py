@@ -52,7 +52,9 @@ def test_a_gradient_under_vmap_with_jit_disabled(expected):
 
 def test_a_carry_that_starts_the_same_on_devices_that_stop_apart():
     def local(w, n):
-        return loopcost.while_loop(lambda c: c[0] < n[0], lambda c: (c[0] + 1, w * c[1]), (0, w))[1]
+        return loopcost.while_loop(
+            lambda c: c[0].max() < n[0], lambda c: (c[0] + 1, w * c[1]), (0, w)
+        )[1]
 
     def loss(w, counts):
         mapped = jax.shard_map(lambda *a: local(*a)[None], in_specs=(P(), P("d")), out_specs=P("d"))

@@ -169,3 +169,8 @@ print(any("cache_hits" in name for name in events))
 """
     done = python("-c", code)
     assert done.stdout.split() == ["False", "True"], done.stderr
+
+
+def test_a_wrong_variant_is_told_with_a_weakly_typed_array_among_the_arguments():
+    found = race({"right": lambda x: 2 * x, "wrong": lambda x: 3 * x}, jnp.full(8, 0.5))
+    assert list(found.status) == ["ok", "wrong"]

@@ -559,3 +559,13 @@ def test_a_timed_search_finds_fuse_even_behind_a_custom_rule():
     advice = loopcost.tune(solver, 2 * jnp.eye(2), budget=LONG_ENOUGH, progress=False)
     assert advice.best.code == "loss = loopcost.fuse(loss)" and not advice.best.loops
     assert "lapack" not in jax.jit(advice.best.loss).lower(jnp.eye(2)).as_text()
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(15, (OURS, None)), (1, (FIRST, OURS))])
+def test_with_little_time_left_a_much_faster_plan_is_raced_or_at_least_named(budget, expected):
+    asked, times = Problem(loss, jax.grad, ARGS), EQUALS | {OURS: 0.3}
+    target, by_name = ThisDevice(asked, None, True), {p.name: s for p, s in times.items()}
+    target.bench.race = lambda names: {name: [by_name[name]] * 5 for name in names}
+    found = search._Search(target, time.monotonic(), budget, lambda _: None)
+    found.tried |= {plan: Candidate(asked, plan, seconds=s) for plan, s in times.items()}
+    assert (found._raced(FIRST), found.in_doubt) == expected

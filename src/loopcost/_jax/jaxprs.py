@@ -39,8 +39,11 @@ def in_its_precision(eqn: core.JaxprEqn) -> AbstractContextManager[object]:
     One that was traced under a local `jax.enable_x64` is rewritten after that has ended, when
     `jax.numpy` would silently narrow each new value to 32 bits.
     """
-    dtypes = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
-    needs_64_bits = any(str(dtype) in _ONLY_UNDER_X64 for dtype in dtypes)
+    return precision_for(atom.aval for atom in (*eqn.invars, *eqn.outvars))
+
+
+def precision_for(types: Iterable[jax.core.AbstractValue]) -> AbstractContextManager[object]:
+    needs_64_bits = any(str(getattr(aval, "dtype", None)) in _ONLY_UNDER_X64 for aval in types)
     return jax.enable_x64(True) if needs_64_bits else nullcontext()
 
 
@@ -85,7 +88,8 @@ def evaluate(
 
 def retraced(function: Callable[..., Leaves], like: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """`function`, traced for the inputs of another jaxpr."""
-    return jax.make_jaxpr(function)(*map(shaped_like, like.in_avals))
+    with precision_for(like.in_avals):
+        return jax.make_jaxpr(function)(*map(shaped_like, like.in_avals))
 
 
 def pruned(jaxpr: core.Jaxpr, wanted: Mask | None = None) -> core.Jaxpr:

@@ -86,7 +86,8 @@ def marked(function: Callable[[], Output], marker: Marker) -> Output:
         return jaxprs.read(jaxprs.run(jaxpr.eqns, given), computed)
 
     if jaxpr.eqns:
-        inner = jax.make_jaxpr(of_operands)(*operands)
+        with jaxprs.precision_for(var.aval for var in jaxpr.constvars):
+            inner = jax.make_jaxpr(of_operands)(*operands)
         out = _mark.bind(*operands, call_jaxpr=inner, marker=marker)
         env.update(zip(computed, out, strict=True))
     return jax.tree.unflatten(jax.tree.structure(shape), jaxprs.read(env, jaxpr.outvars))
@@ -173,7 +174,8 @@ def _split(
         env = jaxprs.run(rest.eqns, dict(zip(inputs, values, strict=True)))
         return jaxprs.read(env, rest.outvars)
 
-    later = jax.make_jaxpr(tangent_pass)(*(avals.shaped_like(var.aval) for var in inputs))
+    with jaxprs.precision_for(var.aval for var in inputs):
+        later = jax.make_jaxpr(tangent_pass)(*(avals.shaped_like(var.aval) for var in inputs))
     params = {"call_jaxpr": later, "marker": marker}
     found = trace.default_process_primitive(_mark, [*residuals, *unknown], params)
     return fill(known, spread([value is None for value in known], found))

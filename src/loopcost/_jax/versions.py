@@ -15,6 +15,9 @@ of a loop whose step touched over 1 KiB."""
 STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
 """Before JAX 0.12.2, a scan's derivative saved a value that is the same at every step only once."""
 
+DECLINES_LARGE_STACKS = jax.__version_info__ >= (0, 12, 2)
+"""From JAX 0.12.2, XLA makes no CPU kernel of a loop that slices large arrays in several places."""
+
 
 def has_next_checkpoint() -> bool:
     """Whether `jax.checkpoint` is the one of `jax_remat3`. Once that flag is gone, it always is."""

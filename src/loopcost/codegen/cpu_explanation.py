@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 MAKES_ONE_KERNEL, REMOVES_ALL, REMOVES_SOME = "makes it one kernel", "removes these", "removes some"
 NO_HELP, NOT_NEEDED = "cannot help", "is not needed"
+SPLITS_IT = "splits it into chunks"
 TOO_LARGE = "the memory that a step touches"
 LARGER_LIMIT = (
     "XLA_FLAGS=--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=65536 raises "
@@ -47,15 +48,15 @@ class CpuExplanation:
     def _forecast(self, loop: cpu.Loop) -> Forecast | None:
         """What `fuse` would do with a loop.
 
-        None if it is one kernel, or if JAX or XLA made it by itself.
+        None if JAX or XLA made that loop by itself.
         """
         numbers = re.findall(rf"{forecast.SCOPE}(\d+)", loop.scopes)
-        return self.forecasts[int(numbers[-1])] if numbers and not loop.one_kernel else None
+        return self.forecasts[int(numbers[-1])] if numbers else None
 
     def _what_fuse_does(self, loop: cpu.Loop) -> str:
-        if loop.one_kernel:
-            return NOT_NEEDED
         found = self._forecast(loop)
+        if loop.one_kernel:
+            return SPLITS_IT if found and found.splits_it else NOT_NEEDED
         if found and found.makes_one_kernel:
             return MAKES_ONE_KERNEL
         products = {obstacle.line for obstacle in loop.obstacles if obstacle.what == cpu.PRODUCT}
@@ -66,7 +67,7 @@ class CpuExplanation:
 
     def _staying(self, loop: cpu.Loop) -> list[str]:
         found = self._forecast(loop)
-        return found.staying if found else []
+        return found.staying if found and not loop.one_kernel else []
 
     @property
     def loops(self) -> "pd.DataFrame":
@@ -83,7 +84,9 @@ class CpuExplanation:
     def _lines_for(self, loop: cpu.Loop) -> list[str]:
         trips = "unknown trips" if loop.trips is None else f"{loop.trips:,} trips"
         if loop.one_kernel:
-            return [f"{loop.name}: {trips}, one kernel"]
+            is_in_doubt = self._what_fuse_does(loop) == SPLITS_IT
+            doubt = f"  XLA may decline that for its large stacks. loopcost.fuse {SPLITS_IT}."
+            return [f"{loop.name}: {trips}, one kernel", *[doubt] * is_in_doubt]
         lines = [f"{loop.name}: {trips}, not one kernel, because of"]
         lines += [f"  - {reason}" for reason in _kept_out_by(loop)]
         verdict = self._what_fuse_does(loop)
@@ -118,6 +121,7 @@ def explain_for_a_cpu(
     with jax.default_device("cpu"):
         traced, donated = program.trace(function, shapes, donate, keep_unused=True)
         idleness.require_a_result(traced.jaxpr)
+        shapes = jax.tree.leaves(shapes)
         is_one_device = all(s.sharding is None for s in shapes) and not meshes.named_in(
             traced.jaxpr.jaxpr
         )

@@ -57,7 +57,7 @@ def decide(loop: core.JaxprEqn, target: Target) -> Decision:
         target.platform == "cpu"
         and max(map(one_kernel.elements_touched, step), default=0)
         <= sizes.MOST_ELEMENTS_IN_A_KERNEL
-        and all(found.operation and sizes.is_small(found.operation) for found in obstacles)
+        and all(found.operation and sizes.fits_in_a_kernel(found.operation) for found in obstacles)
         and (not asks_xla or _may_ask_xla(loop, target))
     )
     if can_be_one_kernel and _pays(step, obstacles, asks_xla):

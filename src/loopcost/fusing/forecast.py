@@ -11,7 +11,7 @@ from loopcost._jax import jaxprs, kinds, marks, sources, traced
 from loopcost._jax.leaves import Leaves
 from loopcost._jax.marks import Target
 from loopcost._jax.rewriting import FinalRewrite
-from loopcost.fusing import sizes
+from loopcost.fusing import chunks, sizes
 from loopcost.fusing.decision import Decision, Obstacle, decide
 from loopcost.fusing.lowering import laid_open
 from loopcost.fusing.marking import can_be_marked
@@ -27,6 +27,8 @@ class Forecast(NamedTuple):
     """Where it writes a product out. XLA may have kept that one in the kernel anyway."""
     staying: list[str]
     """What `fuse` leaves in the loop, in words."""
+    splits_it: bool
+    """Whether its stacks are so large that XLA may decline the kernel, unless `fuse` splits it."""
 
 
 def of_each_loop(
@@ -55,7 +57,9 @@ class _Numbering(FinalRewrite):
         alone = jax.make_jaxpr(lambda *operands: jaxprs.bind(eqn, operands))(*args)
         if not kinds.is_loop(eqn):
             return self.function(traced.primal_program(eqn, args))()
-        found = [loop for loop in laid_open(alone).eqns if kinds.is_loop(loop)]
+        # A jaxpr that takes a ref cannot be traced again from its types.
+        eqns = [eqn] if kinds.unrepeatable(eqn) else laid_open(alone).eqns
+        found = list(filter(kinds.is_loop, eqns))
         if not found:
             return jaxprs.bind(eqn, args)
         decision = decide(found[0], self.target)
@@ -63,9 +67,10 @@ class _Numbering(FinalRewrite):
         is_one_kernel = self.is_in_one_kernel or (decision.makes_one_kernel and changes_it)
         staying = [] if is_one_kernel else _in_words(decision)
         products = [found for found in decision.removed if kinds.is_product(found.eqn)]
+        splits_it = decision.makes_one_kernel and bool(chunks.steps_in_a_chunk(eqn))
         removes_a_call = len(products) < len(decision.removed)
         self.forecasts.append(
-            Forecast(is_one_kernel, removes_a_call, {*map(_line, products)}, staying)
+            Forecast(is_one_kernel, removes_a_call, {*map(_line, products)}, staying, splits_it)
         )
         with jax.named_scope(f"{SCOPE}{len(self.forecasts) - 1}"):
             return _Numbering(self.target, self.forecasts, is_one_kernel).inside(eqn, args)

@@ -9,7 +9,8 @@ from loopcost._jax import jaxprs, kinds, marks, one_kernel, traced, versions
 from loopcost._jax.leaves import Leaves
 from loopcost._jax.marks import Target
 from loopcost._jax.rewriting import FinalRewrite
-from loopcost.fusing import invariants, sizes
+from loopcost._jax.traced import TracedScan
+from loopcost.fusing import chunks, invariants, sizes
 from loopcost.fusing.algebra import columns
 from loopcost.fusing.decision import decide
 from loopcost.fusing.operations import operation_of
@@ -64,6 +65,9 @@ class _Deciding(FinalRewrite):
         decision = decide(eqn, self.target)
         if not decision.makes_one_kernel:
             return _Deciding(self.target, is_in_a_loop=True).inside(eqn, args)
+        if self.target.is_one_device and (size := chunks.steps_in_a_chunk(eqn)):
+            step = _WritingAllOut().function(TracedScan.of(eqn).body)
+            return chunks.scan_in_chunks(eqn, args, step, size)
         if not (decision.removed or decision.asks_xla):  # It is one kernel already.
             return jaxprs.bind(eqn, args)
 

@@ -23,7 +23,8 @@ def may_gain(loop: core.JaxprEqn) -> bool:
     """Whether the loop may gain, or a derivative or a batch of it that is yet to be taken."""
     if kinds.holds(is_small_algebra, *jaxprs.inner_jaxprs(loop)):
         return True
-    return not versions.LOOPS_BECOME_ONE_KERNEL and decide(loop, Target("cpu")).makes_one_kernel
+    xla_needs_help = versions.DECLINES_LARGE_STACKS or not versions.LOOPS_BECOME_ONE_KERNEL
+    return xla_needs_help and decide(loop, Target("cpu")).makes_one_kernel
 
 
 def can_be_marked(eqn: core.JaxprEqn) -> bool:

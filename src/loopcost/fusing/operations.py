@@ -42,6 +42,8 @@ class Operation(NamedTuple):
     """About how many multiplications or comparisons it takes written out, over its whole batch."""
     write_out: Callable[..., Leaves]
     """It takes a `ColumnLoop`, and then the equation's operands."""
+    elements_summed: int = 0
+    """The size of the largest array that its written-out form reduces, over its whole batch."""
 
 
 def operation_of(eqn: core.JaxprEqn) -> Operation | None:
@@ -71,8 +73,8 @@ def _factorisation(traced: TracedAlgebra) -> Operation:
     """A factorisation, or a triangular solve, whose last operand is its right-hand side."""
     matrix, last = traced.shapes[0], traced.shapes[-1]
     size, function = max(matrix[-2:]), partial(_OF_ONE_MATRIX[traced.name], **traced.options)
-    work = size * math.prod(last)
-    return Operation(traced.name, size, work, _over_a_batch(function, len(matrix) - 2))
+    work, write_out = size * math.prod(last), _over_a_batch(function, len(matrix) - 2)
+    return Operation(traced.name, size, work, write_out, math.prod(matrix[:-2]) * size**2)
 
 
 def _tridiagonal_solve(traced: TracedAlgebra) -> Operation:
@@ -108,7 +110,8 @@ def _sort(traced: TracedAlgebra) -> Operation:
         found = along_last(loop, *(jnp.moveaxis(x, axis, -1) for x in operands))
         return [jnp.moveaxis(x, -1, axis) for x in found]
 
-    return Operation("sort", shape[axis], shape[axis] * math.prod(shape), write_out)
+    comparisons = shape[axis] * math.prod(shape)
+    return Operation("sort", shape[axis], comparisons, write_out, elements_summed=comparisons)
 
 
 def _scatter(traced: TracedAlgebra) -> Operation:

@@ -12,7 +12,9 @@ from loopcost.fusing.operations import Kind, Operation
 MOST_WORK_ALONE = 16**3
 """A batch with more work, such as nine 8 by 8 matrices, spends little of its time on the call."""
 MOST_ELEMENTS_IN_A_KERNEL = 1024
-"""XLA hands a reduction of 4,096 elements to a library, and larger arrays gain from its threads."""
+"""A step with larger arrays loses little to the runtime, and may gain from its threads."""
+SMALLEST_REDUCTION_FOR_A_LIBRARY = 4096
+"""XLA hands a reduction of so many elements to YNNPACK, which no kernel can hold."""
 
 
 class Largest(NamedTuple):
@@ -54,6 +56,10 @@ def largest_at_all(operation: Operation) -> int:
 
 def is_small(operation: Operation) -> bool:
     return operation.size <= largest_at_all(operation)
+
+
+def fits_in_a_kernel(operation: Operation) -> bool:
+    return is_small(operation) and operation.elements_summed < SMALLEST_REDUCTION_FOR_A_LIBRARY
 
 
 def largest_by_itself(operation: Operation, platform: str) -> int:

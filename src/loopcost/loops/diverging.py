@@ -34,7 +34,7 @@ def with_a_varying_carry(
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return body, init
-    flags = jax.make_jaxpr(lambda: cond(init))().out_avals
+    flags = jax.make_jaxpr(cond)(init).out_avals
     axes = frozenset().union(*map(avals.varying_axes, flags))
     cast = partial(jax.tree.map, partial(avals.varying_over, axes))
     return (lambda carry: cast(body(carry))), cast(init)
@@ -111,7 +111,10 @@ def in_lockstep(while_loop: Callable[..., object], loop: TracedWhile, operands: 
     # A value that differs along only some of the axes cannot take another device's place.
     differs_along = {avals.varying_axes(jax.typeof(x)) & loop.diverging_axes for x in operands}
     can_borrow = differs_along <= {frozenset(), loop.diverging_axes}
-    has_a_branch = kinds.holds(kinds.is_cond, loop.body)  # Only some devices might enter it.
+    # Only some devices might enter a branch, but all are on one platform.
+    has_a_branch = kinds.holds(
+        lambda eqn: kinds.is_cond(eqn) and not kinds.is_choice_of_platform(eqn), loop.body
+    )
     if has_a_branch or not (can_borrow and batched_while.can_use_stand_ins(loop)):
         raise ValueError(
             f"the devices along {axes} stop at different steps of this loopcost.while_loop, "

@@ -46,9 +46,10 @@ def _nudged_outputs(program: Program, dtype: np.dtype) -> Iterator[list[np.ndarr
     def nudge(rng: np.random.Generator, array: object) -> object:
         if not (isinstance(array, jax.Array) and is_float(array)):
             return array
-        factors = 1 + eps(dtype) * rng.choice([-1, 1], array.shape)
-        values = (np.asarray(array) * factors).astype(array.dtype)
-        return jax.device_put(values.item() if array.weak_type else values, array.sharding)  # type: ignore[attr-defined]
+        goes_up = rng.random(array.shape) < 0.5
+        # A product with Python's own floats is all that keeps a weak type weak.
+        moved = jnp.where(goes_up, array * (1 + eps(dtype)), array * (1 - eps(dtype)))
+        return jax.device_put(moved, array.sharding)
 
     for seed in range(NUDGES):
         args = jax.tree.map(partial(nudge, np.random.default_rng(seed)), program.args)

@@ -113,8 +113,8 @@ class Advice:
                 said.append(f"That repays the longer compile after {calls:,} calls.")
         if self.in_doubt:
             said.append(
-                f"It could not tell whether {self.in_doubt.plan.name} is faster, since the "
-                "interval includes a tie; a larger budget or a quieter machine may."
+                f"It could not tell whether {self.in_doubt.plan.name} is faster, but a "
+                "larger budget or a quieter machine may."
             )
         if reference is not plain:
             said.append(

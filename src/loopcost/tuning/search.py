@@ -151,10 +151,17 @@ class _Search:
                 break
         return fastest(self.fitting)
 
+    def _shortest_race_s(self, entrants: list[Plan]) -> float:
+        is_raced = self.target.bench is not None
+        round_s = sum(self.tried[plan].seconds or 0 for plan in entrants)
+        return RACING_EFFORT.min_rounds * round_s if is_raced else 0
+
     def _has_time_to_compile(self) -> bool:
+        """Whether one more plan can be compiled, and the plans that fit still be raced."""
         slowest_s = max(candidate.compile_s or 0 for candidate in self.tried.values())
         is_early = self.elapsed < SHARE_FOR_COMPILING * self.budget
-        return is_early and self.elapsed + slowest_s < self.budget
+        end_s = self.elapsed + slowest_s + self._shortest_race_s(self.fitting)
+        return is_early and end_s < self.budget
 
     def _refined(self, leader: Plan) -> Plan:
         """Race the leader against its refinements, until a leader has stayed one.
@@ -178,10 +185,18 @@ class _Search:
     def _raced(self, leader: Plan) -> Plan:
         bench, entrants = self.target.bench, self.fitting
         assert bench
-        least_s = RACING_EFFORT.min_rounds * sum(self.tried[plan].seconds or 0 for plan in entrants)
-        spare_s = self.budget - self.elapsed - least_s
-        if spare_s < 0 and least_s > SHORT_RACE_S:
-            return leader
+
+        def is_affordable(entrants: list[Plan]) -> bool:
+            return self._shortest_race_s(entrants) <= max(self.budget - self.elapsed, SHORT_RACE_S)
+
+        if not is_affordable(entrants):
+            fastest = min(entrants, key=lambda plan: self.tried[plan].seconds or math.inf)
+            entrants = list(dict.fromkeys([entrants[0], leader, fastest]))
+            if not is_affordable(entrants):
+                self.in_doubt = self.in_doubt or (None if fastest == leader else fastest)
+                return leader
+            self.tried.update({plan: replace(c, speedup=None) for plan, c in self.tried.items()})
+        spare_s = self.budget - self.elapsed - self._shortest_race_s(entrants)
         self.report(f"racing {len(entrants)} candidates")
         bench.effort = replace(RACING_EFFORT, narrowing_s=min(spare_s / 2, MOST_NARROWING_S))
         taken = bench.race([plan.name for plan in entrants])

@@ -131,10 +131,15 @@ def other_answer(base: _Worker, new: _Worker, label: str) -> str:
         [output.array for output in cast(list[Output], side.ask(Outputs(label)))]
         for side in (new, base)
     )
+
+    def leeway(index: int) -> judge.Leeway:
+        try:
+            return cast(judge.Leeway, base.ask(LeewayOf(label, index)))
+        except CrashError:  # A difference that nothing has excused stands.
+            return judge.Leeway(0, 0)
+
     try:
-        judge.require_the_same(
-            actual, expected, lambda index: cast(judge.Leeway, base.ask(LeewayOf(label, index)))
-        )
+        judge.require_the_same(actual, expected, leeway)
     except WrongAnswerError as error:
         return str(error)
     return ""
@@ -183,6 +188,8 @@ class Guard:
     def _time(self, workers: list[_Worker], label: str, case: _Case) -> None:
         if not case.records:  # The first pair's outputs are enough, and may be large.
             case.wrong_answer = other_answer(workers[0], workers[1], label)
+        if label not in workers[0].records:  # It crashed while it looked for a leeway.
+            return
 
         def sample(one: _Worker) -> float:
             return cast(float, one.ask(Sample(label)))
