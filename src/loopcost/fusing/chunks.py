@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost._jax import avals, kinds, traced, versions
+from loopcost._jax import avals, jaxprs, kinds, traced, versions
 from loopcost._jax.leaves import Leaves
 from loopcost._jax.traced import TracedScan
 from loopcost.fusing.algebra.columns import index_in
 
 BYTES_IN_A_CHUNK = 256 << 10
 FEWEST_STEPS_IN_A_CHUNK = 8
+MOST_BYTES_FOR_AN_EQUATION = 64
+"""Each chunk is copied. A step that stacks more than this loses more by that than it gains."""
 
 
 def steps_in_a_chunk(eqn: core.JaxprEqn) -> int | None:
@@ -33,7 +35,9 @@ def steps_in_a_chunk(eqn: core.JaxprEqn) -> int | None:
     if not (are_numbers and isinstance(loop.length, int) and total > 2 * BYTES_IN_A_CHUNK):
         return None
     steps = loop.length * BYTES_IN_A_CHUNK // total
-    return steps if steps >= FEWEST_STEPS_IN_A_CHUNK else None
+    equations = sum(1 for _ in jaxprs.equations([eqn]))
+    pays = total / loop.length <= MOST_BYTES_FOR_AN_EQUATION * equations
+    return steps if pays and steps >= FEWEST_STEPS_IN_A_CHUNK else None
 
 
 def scan_in_chunks(
