@@ -11,7 +11,20 @@ from loopcost.workloads.shapes import SIZES
 
 SHAPE = [*(size for size in SIZES if size not in ("T", "n")), "kernel"]
 """The sizes that a figure keeps apart in panels. The two lengths are its axes."""
-_PLACE = ["variant", "sweep", "change", "device", "loop", "T", "n", "share", "trial", "flag"]
+_PLACE = [
+    "sensors",
+    "fit",
+    "variant",
+    "sweep",
+    "change",
+    "device",
+    "loop",
+    "T",
+    "n",
+    "share",
+    "trial",
+    "flag",
+]
 _PLACE += ["experiment", "size", "of"]
 _ERRORS_OWN_WORDS = re.compile(r"^\w+Error(: |$)|RESOURCE_EXHAUSTED: |, context: \[\]")
 """An error's class and code, which a record's status has said already."""
