@@ -10,7 +10,9 @@ HAS_DRIVER = shutil.which("nvidia-smi") is not None
 if not HAS_DRIVER:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     # Tests spend their time compiling, and LLVM's optimizations change no count that they check.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Nor does splitting a module gain anything, where other tests keep the cores busy.
+    QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", QUICK)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax  # noqa: E402
