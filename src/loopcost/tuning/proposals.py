@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from loopcost.fusing.fuse import would_change
 from loopcost.loops.memory.limits import LimitTooLowError
 from loopcost.tuning.candidate import Candidate
 from loopcost.tuning.estimate import Estimate, Rates
@@ -198,7 +199,9 @@ class Proposals:
         return sorted(dict.fromkeys(found), key=lambda plan: self.estimate(plan).seconds)
 
     def refinements(self, plan: Plan, can_time: bool) -> list[Plan]:
-        found = [plan.fused()] if can_time and self.problem.may_gain_from_fuse else []
+        # A plan that writes its loops out in Python leaves `fuse` nothing to work on.
+        may_gain = can_time and self.problem.may_gain_from_fuse
+        found = [plan.fused()] if may_gain and would_change(self.problem.jaxpr(plan).jaxpr) else []
         for place, (site, setting) in enumerate(
             zip(self.problem.sites, plan.settings, strict=False)
         ):
