@@ -52,7 +52,7 @@ def is_concrete(value: object) -> bool:
     return not isinstance(value, jax.core.Tracer) or value.to_concrete_value() is not None
 
 
-def operation_of(eqn: core.JaxprEqn) -> Hashable:
+def key_of(eqn: core.JaxprEqn) -> Hashable:
     """A key that is equal for equations that do the same to their operands."""
     return eqn.primitive, tuple(eqn.params.items())
 

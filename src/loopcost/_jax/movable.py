@@ -29,12 +29,12 @@ def is_movable(eqn: core.JaxprEqn, fixed: Container[core.Var]) -> bool:
     # were after a cast, the sum would be in the narrower type.
     reads = jaxprs.variables(eqn.invars)
     reads_a_weight = any(var in fixed and avals.differentiable(var.aval) for var in reads)
-    if reads_a_weight and any(map(_narrows, within)):
+    if reads_a_weight and any(map(is_a_narrowing_cast, within)):
         return False
     return all(var in fixed for var in reads) or _has_a_batching_rule(eqn, fixed)
 
 
-def _narrows(eqn: core.JaxprEqn) -> bool:
+def is_a_narrowing_cast(eqn: core.JaxprEqn) -> bool:
     if not kinds.is_cast(eqn):
         return False
     types = eqn.invars[0].aval, eqn.outvars[0].aval

@@ -40,7 +40,7 @@ class _CompiledOnce:
         if not (is_eager and (kinds.is_jit(eqn) or kinds.is_loop(eqn))) or eqn.effects:
             return rule(eqn, args)
         # `tune` may have other settings for the same loop on another line.
-        key = jaxprs.operation_of(eqn), tuple(sources.callers(eqn))
+        key = jaxprs.key_of(eqn), tuple(sources.callers(eqn))
         if key not in self._jitted:
             if len(self._jitted) == self.MOST_KEPT:
                 del self._jitted[next(iter(self._jitted))]

@@ -14,7 +14,7 @@ from jax.extend import core
 
 from loopcost._jax import kinds, one_kernel, traced, versions
 from loopcost._jax.marks import Target
-from loopcost.fusing import sizes
+from loopcost.fusing import chunks, sizes
 from loopcost.fusing.operations import Operation, operation_of
 
 WORK_SAVED_BY_AN_EQUATION, WORK_SAVED_BY_AN_OBSTACLE = 32, 384
@@ -45,6 +45,8 @@ class Decision(NamedTuple):
     """Whether the kernel has to be requested, since XLA would find the loop too large."""
     removed: list[Obstacle]
     staying: list[Obstacle]
+    steps_in_a_chunk: int | None = None
+    """For a scan whose stacks are so large that XLA declines the kernel unless it is split."""
 
 
 def decide(loop: core.JaxprEqn, target: Target) -> Decision:
@@ -57,11 +59,12 @@ def decide(loop: core.JaxprEqn, target: Target) -> Decision:
         target.platform == "cpu"
         and max(map(one_kernel.elements_touched, step), default=0)
         <= sizes.MOST_ELEMENTS_IN_A_KERNEL
-        and all(found.operation and sizes.fits_in_a_kernel(found.operation) for found in obstacles)
+        and all(found.operation and sizes.suits_a_kernel(found.operation) for found in obstacles)
         and (not asks_xla or _may_ask_xla(loop, target))
     )
     if can_be_one_kernel and _pays(step, obstacles, asks_xla):
-        return Decision(True, asks_xla, obstacles, [])
+        steps = chunks.steps_in_a_chunk(loop) if target.is_one_device else None
+        return Decision(True, asks_xla, obstacles, [], steps)
     removed: list[Obstacle] = []
     staying: list[Obstacle] = []
     for obstacle in obstacles:

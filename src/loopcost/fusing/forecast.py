@@ -11,7 +11,7 @@ from loopcost._jax import jaxprs, kinds, marks, sources, traced
 from loopcost._jax.leaves import Leaves
 from loopcost._jax.marks import Target
 from loopcost._jax.rewriting import FinalRewrite
-from loopcost.fusing import chunks, sizes
+from loopcost.fusing import sizes
 from loopcost.fusing.decision import Decision, Obstacle, decide
 from loopcost.fusing.lowering import laid_open
 from loopcost.fusing.marking import can_be_marked
@@ -54,11 +54,12 @@ class _Numbering(FinalRewrite):
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         if marks.is_mark(eqn):  # It has been fused already, so fusing it again gains nothing.
             return jaxprs.bind(eqn, args)
-        alone = jax.make_jaxpr(lambda *operands: jaxprs.bind(eqn, operands))(*args)
         if not kinds.is_loop(eqn):
             return self.function(traced.primal_program(eqn, args))()
-        # A jaxpr that takes a ref cannot be traced again from its types.
-        eqns = [eqn] if kinds.unrepeatable(eqn) else laid_open(alone).eqns
+        eqns = [eqn]
+        if not kinds.unrepeatable(eqn):  # One with a ref cannot be traced again from its types.
+            alone = jax.make_jaxpr(lambda *operands: jaxprs.bind(eqn, operands))(*args)
+            eqns = laid_open(alone).eqns
         found = list(filter(kinds.is_loop, eqns))
         if not found:
             return jaxprs.bind(eqn, args)
@@ -67,7 +68,7 @@ class _Numbering(FinalRewrite):
         is_one_kernel = self.is_in_one_kernel or (decision.makes_one_kernel and changes_it)
         staying = [] if is_one_kernel else _in_words(decision)
         products = [found for found in decision.removed if kinds.is_product(found.eqn)]
-        splits_it = decision.makes_one_kernel and bool(chunks.steps_in_a_chunk(eqn))
+        splits_it = bool(decision.steps_in_a_chunk)
         removes_a_call = len(products) < len(decision.removed)
         self.forecasts.append(
             Forecast(is_one_kernel, removes_a_call, {*map(_line, products)}, staying, splits_it)

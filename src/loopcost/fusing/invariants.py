@@ -13,6 +13,7 @@ from jax.extend import core
 
 from loopcost._jax import avals, jaxprs, kinds, one_kernel, traced
 from loopcost._jax.leaves import Leaves
+from loopcost._jax.movable import is_a_narrowing_cast
 from loopcost._jax.rewriting import Rewrite
 from loopcost._jax.traced import TracedScan
 from loopcost.fusing.sizes import MOST_ELEMENTS_IN_A_KERNEL
@@ -23,18 +24,10 @@ def hoisted(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
 
 def _may_move(eqn: core.JaxprEqn) -> bool:
-    """A cast stays, so that a weight's gradient is still summed in the weight's own type."""
+    """A narrowing cast stays, so that a weight's gradient is still summed in its own type."""
     sizes = (math.prod(map(avals.counted_as, avals.shape_of(var.aval))) for var in eqn.outvars)
     is_small = max(sizes, default=0) <= MOST_ELEMENTS_IN_A_KERNEL
-    narrows = (
-        kinds.is_cast(eqn)
-        and avals.differentiable(eqn.invars[0].aval)
-        and (
-            avals.dtype_of(eqn.outvars[0].aval).itemsize
-            < avals.dtype_of(eqn.invars[0].aval).itemsize
-        )
-    )
-    return is_small and not narrows and one_kernel.fits_in_a_kernel(eqn)
+    return is_small and not is_a_narrowing_cast(eqn) and one_kernel.fits_in_a_kernel(eqn)
 
 
 class _Hoisting(Rewrite):

@@ -65,9 +65,9 @@ class _Deciding(FinalRewrite):
         decision = decide(eqn, self.target)
         if not decision.makes_one_kernel:
             return _Deciding(self.target, is_in_a_loop=True).inside(eqn, args)
-        if self.target.is_one_device and (size := chunks.steps_in_a_chunk(eqn)):
+        if decision.steps_in_a_chunk:
             step = _WritingAllOut().function(TracedScan.of(eqn).body)
-            return chunks.scan_in_chunks(eqn, args, step, size)
+            return chunks.scan_in_chunks(eqn, args, step, decision.steps_in_a_chunk)
         if not (decision.removed or decision.asks_xla):  # It is one kernel already.
             return jaxprs.bind(eqn, args)
 
@@ -79,10 +79,7 @@ class _Deciding(FinalRewrite):
 
 class _WritingAllOut(FinalRewrite):
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        operation = operation_of(eqn)
-        return bool(
-            operation and sizes.is_small(operation) and not one_kernel.fits_in_a_kernel(eqn)
-        )
+        return sizes.is_small_algebra(eqn) and not one_kernel.fits_in_a_kernel(eqn)
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         return _written_out(eqn, args, "cpu")

@@ -8,15 +8,9 @@ from loopcost._jax import jaxprs, kinds, marks, versions
 from loopcost._jax.leaves import Leaves
 from loopcost._jax.marks import Target
 from loopcost._jax.rewriting import Rewrite
-from loopcost.fusing import sizes
 from loopcost.fusing.decision import decide
 from loopcost.fusing.lowering import Fusing
-from loopcost.fusing.operations import operation_of
-
-
-def is_small_algebra(eqn: core.JaxprEqn) -> bool:
-    operation = operation_of(eqn)
-    return bool(operation and sizes.is_small(operation))
+from loopcost.fusing.sizes import is_small_algebra
 
 
 def may_gain(loop: core.JaxprEqn) -> bool:

@@ -6,8 +6,10 @@ compiled step has fewer launches.
 
 from typing import NamedTuple
 
+from jax.extend import core
+
 from loopcost._jax import versions
-from loopcost.fusing.operations import Kind, Operation
+from loopcost.fusing.operations import Kind, Operation, operation_of
 
 MOST_WORK_ALONE = 16**3
 """A batch with more work, such as nine 8 by 8 matrices, spends little of its time on the call."""
@@ -58,7 +60,12 @@ def is_small(operation: Operation) -> bool:
     return operation.size <= largest_at_all(operation)
 
 
-def fits_in_a_kernel(operation: Operation) -> bool:
+def is_small_algebra(eqn: core.JaxprEqn) -> bool:
+    operation = operation_of(eqn)
+    return bool(operation and is_small(operation))
+
+
+def suits_a_kernel(operation: Operation) -> bool:
     return is_small(operation) and operation.elements_summed < SMALLEST_REDUCTION_FOR_A_LIBRARY
 
 
