@@ -43,9 +43,9 @@ _CPU: dict[Kind, Largest] = {
     "sort": Largest(16, 8, 8, 8),
     "scatter": Largest(32, 2, 0, 0),
 }
-_SMALL = 4
-"""The largest size on a GPU. It is also that on an older CPU back end for a loop that stays with
-the runtime, which there drives the loop over a matrix's columns too."""
+LARGEST_ON_A_GPU = 4
+_LARGEST_ON_AN_OLDER_CPU = 4
+"""For a loop that stays with the runtime, which there drives the loop over the columns too."""
 _SLOWNESS: dict[Kind, int] = {"LU": 4, "QR": 2, "sort": 4, "scatter": 16, "tridiagonal solve": 16}
 """How much longer a unit of work takes than in a product, mostly for finding and moving pivots."""
 _HAVE_COLUMN_LOOPS = ("Cholesky", "LU", "QR")
@@ -73,9 +73,11 @@ def largest_by_itself(operation: Operation, platform: str) -> int:
     limits, is_alone = _CPU[operation.kind], operation.work <= MOST_WORK_ALONE
     largest = limits.alone if is_alone else limits.in_a_batch
     if platform != "cpu":
-        return 0 if operation.kind == "tridiagonal solve" else _SMALL
+        return 0 if operation.kind == "tridiagonal solve" else LARGEST_ON_A_GPU
     has_no_columns = operation.kind == "product" and is_alone
-    return largest if versions.LOOPS_BECOME_ONE_KERNEL or has_no_columns else min(largest, _SMALL)
+    if versions.LOOPS_BECOME_ONE_KERNEL or has_no_columns:
+        return largest
+    return min(largest, _LARGEST_ON_AN_OLDER_CPU)
 
 
 def gains_by_itself(operation: Operation, platform: str) -> bool:

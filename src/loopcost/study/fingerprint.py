@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from loopcost.measure.store import Run
 from loopcost.study import experiment_files, user_file
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -94,6 +95,15 @@ def _digest(texts: Iterable[str]) -> str:
 def readers_function(file: Path, own_files: Mapping[str, str]) -> str | None:
     """The "FILE.py:NAME" that this experiment of ours was given, if it takes one."""
     return own_files.get(READS_THE_FILE_OF.get(file.stem, ""))
+
+
+def given_a_readers_function(run: Run) -> set[str]:
+    """The experiments of a run that took one.
+
+    They cannot be traced again, since a run does not hold the path to that file.
+    """
+    chosen = run.header["experiments"]
+    return {name for name, taken in READS_THE_FILE_OF.items() if chosen.get(name, {}).get(taken)}
 
 
 def of_file(file: Path, own_files: Mapping[str, str] | None = None) -> str:

@@ -127,16 +127,6 @@ def _verdicts(
     return found
 
 
-def _with_a_readers_function(run: store.Run) -> set[str]:
-    """The experiments that took a reader's function.
-
-    They cannot be traced again, since a run does not hold the path to that file.
-    """
-    chosen = run.header["experiments"]
-    takers = fingerprint.READS_THE_FILE_OF.items()
-    return {name for name, parameter in takers if chosen.get(name, {}).get(parameter)}
-
-
 def check(
     runs: Iterable[store.Run], files: Mapping[str, Path], report: Callable[[str], None]
 ) -> list[dict[str, str]]:
@@ -147,7 +137,7 @@ def check(
     found, tracers = [], min(builds.builders(), MOST_TRACERS)
     for run in runs:
         kept = verdicts.read(run.folder) or {}
-        ours_alone = files.keys() - _with_a_readers_function(run)
+        ours_alone = files.keys() - fingerprint.given_a_readers_function(run)
         points = [point for point in run.points if point.experiment in ours_alone]
         shares = [points[first::tracers] for first in range(tracers)]
         entries = dict(kept)
