@@ -12,9 +12,10 @@ from support import ROOT
 
 from loopcost.study.analysis import evidence, predictions, select, standings
 from loopcost.study.display import captions, chart, missing, show
-from loopcost.study.report import page, publish
+from loopcost.study.report import links, page, publish
 
-FULL = ROOT / "results/cpu-jax-0.12.1"
+FULL, TRIALS = ROOT / "results/cpu-jax-0.12.1", ROOT / "results/trials-jax-0.12.1"
+OUR_SCRIPT = (ROOT / "src/loopcost/study/report/page.js").read_text()
 MARKUP = "<script>alert(1)</script> [a](https://b.c) ![a](b) `a` **a** | $\\a$"
 
 
@@ -24,7 +25,8 @@ def altered(folder, change, **machine):
     header["machine"] |= machine
     folder.mkdir(exist_ok=True)
     (folder / "run.json").write_text(json.dumps(header))
-    points = map(json.loads, (FULL / "points.jsonl").read_text().splitlines())
+    stored = "".join((run / "points.jsonl").read_text() for run in (FULL, TRIALS))
+    points = map(json.loads, stored.splitlines())
     # With no version of the harness, a point is not traced again.
     timed = (point | {"harness": None} for point in points if "card" not in point["params"])
     lines = [json.dumps(new) for point in timed for new in change(point)]
@@ -46,6 +48,7 @@ def render(results, folder, monkeypatch):
 
     for module in (show, chart):
         monkeypatch.setattr(module, "display", display)
+    monkeypatch.setattr(show, "_is_in_a_notebook", lambda: True)
     monkeypatch.setattr(chart.Chart, "_saved", saved)
     monkeypatch.setattr("loopcost.study.notebook.results", lambda *_, **__: results)
     for chapter in page.CHAPTERS:
@@ -59,9 +62,10 @@ def render(results, folder, monkeypatch):
                     assert outputs or {"parameters", "setup", "quiet"} & set(tags), cell.source
             cell.outputs = list(outputs)
         nbformat.write(notebook, folder / f"{chapter}.ipynb")
-    rendered = page.render(folder)
+    rendered = page.render(folder, folder)
     assert headings(rendered.html) == headings((ROOT / "docs/index.html").read_text())
-    text = re.sub(r"(?s)<(pre|style).*?</\1>|<(img|source|a download)[^>]*>", "", rendered.html)
+    text = rendered.html.replace(f"<script>\n{OUR_SCRIPT}\n</script>", "")
+    text = re.sub(r"(?s)<(pre|style).*?</\1>|<(img|source|a download)[^>]*>", "", text)
     assert not re.search(r"\b(nan|inf|None)\b", text), re.findall(
         r".{80}\b(?:nan|inf|None)\b", text
     )
@@ -158,7 +162,43 @@ def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
     results = altered(tmp_path, two_widths, platform="tpu", device="TPU v5")
     text, _ = render(results, tmp_path, monkeypatch)
     assert "width 96," in text and "width 256," in text and "measured on TPU v5" in text
-    assert "on a CPU, TPU" not in text and "what these runs did not measure is not shown" in text
+    assert "on a CPU, TPU" not in text
+
+
+def test_prose_is_shown_only_with_its_figure(tmp_path, monkeypatch):
+    def only_lengths(point):
+        return [point] if point["params"].get("sweep") == "length" else []
+
+    text, figures = render(altered(tmp_path, only_lengths), tmp_path, monkeypatch)
+    claim = "No partial <code>unroll</code> closes the gap"
+    assert claim in (ROOT / "docs/index.html").read_text() and claim not in text
+    assert "pallas-slowdown-by-unroll.png" not in figures
+    assert text.count("what these runs did not measure is not shown") == 2  # Once in a chapter.
+    # An experiment that the run lacks altogether has its published figures.
+    assert "fuse-by-size.png" in figures and "in a published run" in text
+    # The page is outside the checkout, so the manual is named and not linked.
+    assert "interface (docs/interface.md)" in text and 'href="../' not in text
+
+
+def test_the_projects_address_comes_from_one_setting(monkeypatch, tmp_path):
+    assert links.project_seen_from(ROOT / "out/quick") == "../../"
+    monkeypatch.setattr(links, "PROJECT_ADDRESS", "https://example.org/loopcost")
+    html = page.render(ROOT / "notebooks", tmp_path).html
+    assert 'git clone <a href="https://example.org/loopcost">' in html
+    assert 'href="https://example.org/loopcost/blob/HEAD/docs/interface.md"' in html
+
+
+def test_a_run_with_no_commit_or_of_a_readers_code_is_dated(tmp_path):
+    def installed(experiment):
+        about = {"experiment": experiment, "commit": None, "finished": "2031-02-03T04:05:06+00:00"}
+        return lambda point: [point | about] if point["experiment"] == "simulator" else []
+
+    ours, theirs = (
+        captions.source(altered(tmp_path / name, installed(name)).query("not borrowed"))
+        for name in ("simulator", "my_experiment")
+    )
+    assert ours.endswith(", on 2031-02-03, not checked against today's code")
+    assert theirs.endswith(", with the code as it was on 2031-02-03")
 
 
 def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
@@ -282,6 +322,11 @@ def test_a_run_without_the_benchmark_is_shown_the_published_one_and_told_so(tmp_
     assert "published" not in captions.source(standings.scan_benchmark(published()))
 
 
+def test_only_a_machine_that_a_figure_uses_is_named():
+    assert published().device.str.contains("Xeon").any()
+    assert "Xeon" not in (ROOT / "docs/index.html").read_text() + (ROOT / "README.md").read_text()
+
+
 def test_a_failed_control_is_flagged_and_a_look_up_wants_exactly_one_row():
     rows = select.leading(published().query("experiment == 'tile' and sweep == 'length'"))
     rows = rows.query("variant == 'fori_loop'")
@@ -307,6 +352,6 @@ def test_any_cells_output_reaches_the_page(tmp_path):
             new.new_notebook(cells=[new.new_code_cell("x", outputs=outputs)]),
             tmp_path / f"{chapter}.ipynb",
         )
-    html = page.render(tmp_path).html
+    html = page.render(tmp_path, tmp_path).html
     for shown in ("&lt;b&gt;printed", "<table>frame", "base64,cG5n", "&lt;repr&gt;", "Figure 9."):
         assert shown in html

@@ -67,7 +67,7 @@ def test_the_readers_own_transformer_and_scan(tmp_path):
     assert list(shown)[:2] == ["your-variant-by-depth", "your-variant-by-unroll"]
     for name in ("transformer-slowdown-by-depth", "transformer-by-unroll"):
         assert "yours: saving_products" in shown[name]["csv"]
-    assert "def saving_products" in said(tmp_path)
+    assert "def saving_products" in said(tmp_path) and "At n=2, your scan" in said(tmp_path)
 
 
 @pytest.mark.slow
@@ -107,10 +107,15 @@ def test_the_readers_own_kernel_comes_first_and_its_notebook_passes_nbval(tmp_pa
     shutil.copy(ROOT / "examples/my_kernel.py", tmp_path)
     done = papermill("pallas_loop", tmp_path, profile="smoke", kernel="my_kernel.py:build")
     assert done.returncode == 0, done.stderr
-    assert list(figures(tmp_path)) == ["your-kernel-by-length", "your-kernel-by-unroll"]
+    shown = list(figures(tmp_path))
+    assert shown[:2] == ["your-kernel-by-length", "your-kernel-by-unroll"]
+    assert {"pallas-slowdown-by-length", "pallas-slowdown-by-unroll"} <= set(shown)
     text = said(tmp_path)
     assert "def build(loop, T)" in text and re.search(r"Your kernel, .*interpreted", text)
-    assert text.count("is not shown") == 1 and "`full` profile" in text and "Not shown" not in text
+    yours, _, ours = text.partition("All that follows is about the thread's kernel")
+    assert re.search(r"At T=1,024, your `fori_loop` (is|shows)", yours) and "T=256 |" in yours
+    assert "with the code as it was on 20" in yours and "not checked" not in yours
+    assert "in a published run" in ours and "ot shown" not in text
 
     moved = tmp_path / "another checkout"
     moved.mkdir()

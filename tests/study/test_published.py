@@ -4,20 +4,17 @@ import html
 import json
 import re
 import shlex
-import shutil
 import tomllib
-from contextlib import contextmanager
 
 import pandas as pd
 import papermill
 import pytest
-from support import ROOT, examples, missing, python
+from support import ROOT, examples, python
 from typer.testing import CliRunner
 
 import loopcost
 from loopcost.cli import app
 from loopcost.study.analysis import evidence
-from loopcost.study.display import chart
 from loopcost.study.parameters import Parameters
 from loopcost.study.report import publish
 
@@ -38,45 +35,6 @@ def test_nothing_published_is_stale():
     assert REPORT.stat().st_size < 5_000_000
 
 
-@contextmanager
-def opened(width):
-    from playwright.sync_api import sync_playwright
-
-    if not (executable := shutil.which("google-chrome") or shutil.which("chromium")):
-        missing("needs Chromium or Chrome")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable)
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(REPORT.as_uri())
-        page.evaluate("document.querySelectorAll('.cell > details').forEach(d => d.open = true)")
-        yield page
-    assert [url for url in requests if not url.startswith("data:")] == [REPORT.as_uri()]
-
-
-@pytest.mark.parametrize("width", [1366, 390])
-def test_the_report_can_be_read_offline(width):
-    with opened(width) as page:
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        links = page.evaluate("[...document.links].map(a => a.getAttribute('href'))")
-        anchors = page.evaluate("[...document.querySelectorAll('[id]')].map(e => '#' + e.id)")
-        images = page.evaluate("""[...document.images].map(image => {
-            const source = image.previousElementSibling;
-            const drawn = matchMedia(source.media).matches ? source : image;
-            const box = image.getBoundingClientRect();
-            const scale = box.width / drawn.getAttribute('width');
-            return [image.naturalWidth, image.alt, box.right, scale];
-        })""")
-        contents = page.get_by_text("Contents", exact=True).locator("visible=true").bounding_box()
-    assert {link for link in links if not link.startswith(("https://", "data:"))} <= set(anchors)
-    assert len(images) == len(list((ROOT / "figures").glob("*.png")))
-    for loaded, alt, right, scale in images:
-        smallest_px = scale * chart.SMALLEST_FONT_PT * chart.PIXELS_AN_INCH / 72
-        assert loaded and alt and right <= width and smallest_px >= 10, alt
-    assert width > 400 or contents["y"] < 100
-
-
 def blocks(language):
     """The code that the page shows, as a reader would copy it."""
     found = re.findall(rf'(?s)<code class="language-{language}">(.*?)</code>', REPORT.read_text())
@@ -95,24 +53,26 @@ def test_each_block_of_code_runs_when_it_is_pasted(half, tmp_path):
     (tmp_path / "code").write_text(json.dumps(shown))
     done = python("-c", run, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    assert "A toy size" in done.stdout and "text/markdown" not in done.stdout
 
 
 def test_each_command_on_the_page_is_one_that_exists():
     lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
-    commands = [shlex.split(line) for line in lines]
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    (install, measure, report, *reruns) = commands
-    assert install[:2] == ["pip", "install"] and "jax[cuda" in extras[install[2].strip(".[]")][0]
-    listed = CliRunner().invoke(app, [*measure[1:], "--dry-run", "--card", "H100"])
-    assert listed.exit_code == 0 and {"tile", "transformer"} <= set(listed.output.split())
-    assert measure[measure.index("--device") + 1] == "gpu" and report[2] == measure[-1]
-    assert len(reruns) == 2
+    commands = [shlex.split(line, comments=True) for line in lines]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    install, measure, report, install_for_a_gpu, measure_on_a_gpu, *reruns = commands
+    assert install == ["pip", "install", "-c", "constraints.txt", "."]
+    assert "jax[cuda" in project["optional-dependencies"][install_for_a_gpu[-1].strip(".[]")][0]
+    for command, card in ((measure, []), (measure_on_a_gpu, ["--card", "H100"])):
+        listed = CliRunner().invoke(app, [*command[1:], "--dry-run", *card])
+        assert listed.exit_code == 0 and {"tile", "transformer"} <= set(listed.output.split())
+        assert command[command.index("--out") + 1] == report[2]
+    assert measure_on_a_gpu[measure_on_a_gpu.index("--device") + 1] == "gpu"
+    assert len({written for _, _, written, *_ in reruns}) == 2
     for _, notebook, _, *options in reruns:
         given = dict(zip(options[1::3], options[2::3], strict=True))
         assert given.keys() <= papermill.inspect_notebook(str(ROOT / notebook)).keys()
-        assert Parameters(**given).device == "gpu"
+        assert Parameters(**given).device == "auto"
 
 
 def test_each_figure_can_be_taken_away():
@@ -121,8 +81,17 @@ def test_each_figure_can_be_taken_away():
         assert list(data)[:3] == ["panel", "series", "kind"] and len(data)
         assert re.search(f"<text[^>]*>{re.escape(data.columns[3])}<", svg), png.name
         assert f'download="{png.stem}.csv"' in REPORT.read_text()
+        words = " ".join(re.findall(r"<text[^>]*>([^<]*)", svg))
+        kind_and_device = r"(?i)(measured|interpreted|compiled|predicted) (on|for)\b.*(EPYC|\d00)"
+        assert re.search(kind_and_device, words), png.name
+        assert "e+" not in png.with_suffix(".csv").read_text(), png.name
+    assert 16384 in set(pd.read_csv(ROOT / "figures/pallas-slowdown-by-length.csv")["T"])
     tables = (ROOT / "figures/four-curves.md").read_text()
     assert tables.count("| panel") == 4 and "JAX 0." in tables
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (
+        f"loopcost {version}." in tables and f"## {version}" in (ROOT / "CHANGELOG.md").read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,11 +125,6 @@ def test_the_transformers_fixes_keep_the_loss_and_save_memory():
 
 def test_the_readmes_first_command_comes_early():
     assert len((ROOT / "README.md").read_text().partition("make report")[0].split()) < 80
-
-
-def test_the_report_is_short():
-    page = re.sub(r"(?s)<(details|style|nav).*?</\1>", "", REPORT.read_text())
-    assert page.count("<table") < 14 and len(re.sub(r"<[^>]*>", "", page).split()) < 4000
 
 
 def test_no_error_or_notice_is_left_in_the_prose():

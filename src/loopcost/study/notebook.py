@@ -112,5 +112,5 @@ def results(experiments: Sequence[str | Path], **parameters: object) -> "pd.Data
     from loopcost.study.display import missing
 
     found = evidence.load(*prepare(experiments, **parameters))
-    missing.show_notices_in_every_cell(has_own_pallas_kernel=bool(parameters.get("kernel")))
+    missing.show_notices_in_every_cell()
     return found

@@ -36,6 +36,12 @@ class _Measurement:
         return self.point.finished or str(self.run.header["started"])
 
     @property
+    def is_the_readers(self) -> bool:
+        """Whether its program comes, even in part, from a file that is not ours."""
+        name, ours = self.point.experiment, experiment_files.ours()
+        return name not in ours or name in fingerprint.given_a_readers_function(self.run)
+
+    @property
     def rank(self) -> tuple[bool, str]:
         """A key by which the best try of a point sorts last.
 
@@ -73,7 +79,8 @@ def _added_up(
         newest = tries[-1]
         # Later tries of a repeat overwrite earlier ones.
         repeats = {m.point.repeat: m.point for m in tries if m.made_by_same_programs(newest)}
-        about = {"run": newest.source, "folder": str(newest.run.folder), "when": newest.when}
+        about: dict[str, object] = {"run": newest.source, "folder": str(newest.run.folder)}
+        about |= {"when": newest.when, "is_the_readers": newest.is_the_readers}
         if "card" not in newest.point.params:
             about["device"] = _WITHOUT_MEANING.sub("", newest.run.header["machine"]["device"])
         rows += [row | about for row in tidy.of_point(newest.run, dict(sorted(repeats.items())))]
@@ -83,16 +90,16 @@ def _added_up(
 def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     """The table of `loopcost.results`, with only the newest measurement of each point.
 
-    The published runs fill in what no profile gives a reader: compiled counts, and benchmarks.
+    The published runs fill in the compiled counts, and each experiment that the given runs lack.
+    So the report's prose keeps its figures, whose captions say whose they are.
     """
     published = store.read_runs(*shipped.published_runs())
     own = _added_up(store.read_runs(*folders) if folders else published)
     rows = [row | {"borrowed": False} for row in own]
-    benchmarks = experiment_files.in_folder(experiment_files.BENCHMARKS)
-    not_measured = benchmarks.keys() - {row["experiment"] for row in own}
+    measured = {row["experiment"] for row in own}
 
     def is_borrowed(point: StoredPoint) -> bool:
-        return "card" in point.params or point.experiment in not_measured
+        return "card" in point.params or point.experiment not in measured
 
     for row in _added_up(published, is_borrowed) if folders else ():
         rows.append(row | {"run": f"published, {row['run']}", "borrowed": True})

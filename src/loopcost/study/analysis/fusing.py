@@ -12,6 +12,9 @@ from loopcost.study.analysis import evidence, select
 from loopcost.study.analysis.select import leading, one
 from loopcost.workloads.filters import SIX
 
+CLEAR_GAIN = 1.2
+"""How many times as fast a fused loop must be for its size to count as one that gains."""
+
 
 def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
     """A row for each point of `fusion`. Times are over stock JAX's at its best `unroll`."""
@@ -63,10 +66,12 @@ def in_short(rows: pd.DataFrame) -> dict[str, float]:
     }
 
 
-def last_size_that_gains(rows: pd.DataFrame, gain: float) -> int:
-    """In one curve of `fuse_sizes`, the size up to which `fuse` is always `gain` times as fast."""
-    fused = rows.query("variant == 'fuse'").sort_values("size")
-    gaining = fused[(fused.ratio <= 1 / gain).cummin()]
+def last_size_that_gains(rows: pd.DataFrame, loop: str, of: str) -> int:
+    """In one curve of `fuse_sizes`, the size up to which `fuse` always has a clear gain."""
+    fused = rows.query("variant == 'fuse' and loop == @loop and of == @of").sort_values("size")
+    if fused.empty:
+        raise select.NotMeasuredError
+    gaining = fused[(fused.ratio <= 1 / CLEAR_GAIN).cummin()]
     if gaining.empty:
         raise select.MissingError("no size gained from fuse.")
     return int(gaining["size"].max())

@@ -111,6 +111,13 @@ def on_each_device(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
     return _requiring_a_result(pd.concat(_with_ratios(run, baseline) for run in runs), baseline)
 
 
+def in_figures(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that a figure can show: for each sweep, each accelerator's and the leading CPU's."""
+    devices = rows.device.where(rows.platform != "cpu", "")
+    sweeps = rows.groupby([rows.experiment, rows.sweep, devices], dropna=False)
+    return pd.concat([rows[:0], *(by_precedence(some)[0] for _, some in sweeps)])
+
+
 def cases(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """The rows of each device and shape of workload, with words for what tells it from the rest."""
     for device, some in rows.groupby("device", dropna=False, sort=False):
@@ -158,7 +165,8 @@ def in_one_row(modelled: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
     """Rows for one line of panels: what was reported and predicted for a card, and then each device
     timed."""
     card = modelled.device[modelled.kind == "predicted"].iloc[0]
-    first = modelled.assign(device=f"Reported, and predicted for the {card}")
+    kinds = "Reported, and predicted" if (modelled.kind == "reported").any() else "Predicted"
+    first = modelled.assign(device=f"{kinds} for the {card}")
     how = (
         timed.reindex(columns=["interpreted"])
         .interpreted.eq(True)

@@ -15,6 +15,8 @@ from loopcost.workloads import catalogue
 DEFAULT, ONE_LINE = catalogue.DEFAULT.family, catalogue.STOCK.family
 TWO_LEVELS, EQUINOX, PLAIN = map(str, (catalogue.TWO_LEVELS, catalogue.EQUINOX, catalogue.PLAIN))
 WHILE, EQUINOX_WHILE = catalogue.WHILE.family, catalogue.EQUINOX_WHILE.family
+TIE = 1.1
+"""A time within this factor of a rival's is a tie."""
 
 
 def _chosen_and_scored(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
@@ -92,16 +94,20 @@ def over_rolled(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def beyond_our_frontier(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rivals' settings that beat all of ours in no more memory, beyond noise."""
+    """The rivals' settings that beat all of ours in no more memory, beyond noise.
+
+    `ours_over` is the time of our fastest in that memory over the rival's, or NaN if none fits.
+    """
     timed = rows[rows.ratio > 0]
     rivals = timed[timed.family.isin([ONE_LINE, TWO_LEVELS, EQUINOX, PLAIN])]
 
-    def wins(rival: pd.Series) -> bool:
+    ours_over = {}
+    for place, rival in rivals.iterrows():
         ours = timed[timed.ours & (timed.workload == rival.workload)]
         ours = ours[ours.temp_bytes <= 1.05 * rival.temp_bytes]
-        return bool(((ours.low > rival.high) & (ours.ratio > 1.1 * rival.ratio)).all())
-
-    return rivals[[wins(rival) for _, rival in rivals.iterrows()]]
+        if ((ours.low > rival.high) & (ours.ratio > TIE * rival.ratio)).all():
+            ours_over[place] = ours.ratio.min() / rival.ratio
+    return rivals.loc[list(ours_over)].assign(ours_over=list(ours_over.values()))
 
 
 def while_benchmark(results: pd.DataFrame) -> pd.DataFrame:

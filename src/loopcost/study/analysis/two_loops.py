@@ -90,7 +90,7 @@ def beside_the_thread(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame
     # The thread gives the batches that fitted, and memory goes as their inverse.
     reported = _findings(thread.assign(temp_bytes=1 / thread.relative_batch))
     depths = sorted({*thread.n, AUTHORS.n})
-    rows = [{"source": "reported", "n": thread.n.iloc[0], **reported}]
+    rows = [{"source": "reported, probably on a TPU", "n": thread.n.iloc[0], **reported}]
     used = [predicted(results, card, n) for card in ("A100", "H100") for n in depths]
     with suppress(MissingError):
         sweep = results.query("experiment == 'transformer' and sweep == 'depth'")

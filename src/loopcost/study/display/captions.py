@@ -21,7 +21,7 @@ def _of_a_run(rows: pd.DataFrame) -> str:
         *others, last = sorted(set(rows.device))
         compiled = f"compiled for the {', '.join(others) + ' and ' if others else ''}{last}"
         words = [compiled if first.kind == "compiled" else f"predicted from code {compiled}"]
-    return ", ".join([*words, f"JAX {first.jax}"]) + _age(rows)
+    return ", ".join([*words, f"JAX {first.jax}"])
 
 
 def _age(rows: pd.DataFrame) -> str:
@@ -29,14 +29,16 @@ def _age(rows: pd.DataFrame) -> str:
 
     There are none if today's code makes the very same programs.
     """
-    verdicts = evidence.commits_by_verdict(rows)
+    verdicts, day = evidence.commits_by_verdict(rows), rows.when.max().partition("T")[0]
 
     def at(commits: set[str]) -> str:
         named = " and ".join(sorted(filter(None, commits)))
-        return f"at commit {named}" if named else "at an unrecorded commit"
+        return f"at commit {named}" if named else f"on {day}"  # An installed package has no commit.
 
     if "changed" in verdicts:
         return f", {at(verdicts['changed'])}, and the program has changed since"
+    if rows.is_the_readers.any():  # A run holds no path, so a reader's file cannot be found again.
+        return f", with the code as it was on {day}"
     if "outdated" in verdicts:
         return f", {at(verdicts['outdated'])}, by code that has been edited since"
     if "unchecked" in verdicts:
@@ -44,6 +46,7 @@ def _age(rows: pd.DataFrame) -> str:
     return ""
 
 
-def source(rows: pd.DataFrame) -> str:
+def source(rows: pd.DataFrame, with_its_age: bool = True) -> str:
     """Words for the kind, device and version of some rows. What a thread reported is left out."""
-    return "; ".join(_of_a_run(run) for _, run in rows.groupby("run", sort=False))
+    runs = (run for _, run in rows.groupby("run", sort=False))
+    return "; ".join(_of_a_run(run) + (_age(run) if with_its_age else "") for run in runs)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,9 +15,11 @@ from IPython.display import display
 from matplotlib.figure import Figure
 
 from loopcost.measure.statistics import Ratio
-from loopcost.study.display import show
+from loopcost.study.display import captions, show
 
 SMALLEST_FONT_PT = 8.5
+CHARACTERS_AN_INCH = 15
+"""In that font."""
 PIXELS_AN_INCH = 96
 """The pixels to an inch in CSS."""
 STYLE = sns.axes_style("whitegrid") | {"font.family": "DejaVu Sans", "font.size": 9.5}
@@ -25,19 +28,22 @@ STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "loopcost"}
 
 
+def _in_a_csv(number: float) -> str:
+    """Four significant digits, but a size such as T=16384 is kept whole."""
+    return f"{number:.0f}" if abs(number) >= 1000 else f"{number:.4g}"
+
+
 @dataclass(frozen=True)
 class Chart:
     draw: Callable[[bool], Figure]
     """Draws the figure, given whether it is for a phone."""
     data: pd.DataFrame
     """A row for each point: its panel, series, kind, x and y, and the ends of any interval."""
+    alt: str
 
     @property
-    def csv(self) -> str:
-        return str(self.data.to_csv(index=False, float_format="%.4g", lineterminator="\n"))
-
-    def markdown(self, caption: str) -> str:
-        """The chart's data as Markdown, with a column for each x."""
+    def table(self) -> pd.DataFrame:
+        """The ratios as text, with a column for each x."""
         x, y = self.data.columns[3:5]
 
         def cell(row: pd.Series) -> str:
@@ -46,9 +52,31 @@ class Chart:
 
         cells = self.data.assign(cell=self.data.apply(cell, axis=1)).sort_values(x, kind="stable")
         cells[x] = cells[x].map(f"{x}={{:,.0f}}".format)
-        table = cells.pivot_table("cell", ["panel", "kind", "series"], x, "first", sort=False)
+        index = ["panel", "kind", "series"] if cells.panel.ne("").any() else ["kind", "series"]
+        return cells.pivot_table("cell", index, x, "first", sort=False).sort_index().reset_index()
+
+    def _markdown(self, caption: str) -> str:
+        y = self.data.columns[4]
         caption = f"{y[0].upper()}{show.plain(y[1:])}. {caption} loopcost {version('loopcost')}."
-        return show.markdown(table.sort_index().reset_index(), caption) + "\n"
+        return show.markdown(self.table, caption) + "\n"
+
+    def _heading(self, rows: pd.DataFrame) -> str:
+        """The kind and the device, which a figure needs once it is parted from its caption.
+
+        It is empty if the panels' titles give them.
+        """
+        titles = " ".join(self.data.panel.unique())
+        if all(device in titles for device in rows.device.unique()):
+            return ""
+        words = captions.source(rows, with_its_age=False)
+        return words[0].upper() + words[1:]
+
+    def _figure(self, is_narrow: bool, heading: str) -> Figure:
+        figure = self.draw(is_narrow)
+        if heading:
+            lines = textwrap.fill(heading, int(CHARACTERS_AN_INCH * figure.get_figwidth()))
+            figure.suptitle(lines, x=0.01, ha="left", fontsize=SMALLEST_FONT_PT)
+        return figure
 
     def _saved(self, figure: Figure, form: str) -> bytes:
         file = io.BytesIO()
@@ -57,26 +85,32 @@ class Chart:
         return file.getvalue()
 
     def publish(
-        self, name: str, caption: str, rows: pd.DataFrame | None = None, as_a_table: bool = False
+        self, name: str, caption: str, rows: pd.DataFrame, as_a_table: bool = False
     ) -> None:
         """Display it and its caption, then what is amiss in `rows`."""
         if (self.data.kind == "reported").any():
             caption += " Diamonds are reported in the thread."
-        if rows is not None:
-            caption += f" {show.provenance(rows)}"
+        caption += f" {show.provenance(rows)}"
+        heading = self._heading(rows)
+        data = self.data.assign(source=heading) if heading else self.data
+        csv = data.to_csv(index=False, float_format=_in_a_csv, lineterminator="\n")
         with mpl.rc_context(STYLE):
-            figure, narrow = self.draw(False), self.draw(True)
+            figure, narrow = self._figure(False, heading), self._figure(True, heading)
             png, phone = self._saved(figure, "png"), self._saved(narrow, "png")
-            files = {"svg": self._saved(figure, "svg").decode(), "csv": self.csv}
+            files = {"svg": self._saved(figure, "svg").decode(), "csv": csv}
         if as_a_table:
-            files["md"] = self.markdown(caption)
+            files["md"] = self._markdown(caption)
         # nbval compares neither images nor metadata, so the text is a digest of what is drawn.
         drawn = self.data.to_csv(index=False, float_format="%.3g", lineterminator="\n")
         digest = hashlib.sha256(drawn.encode()).hexdigest()[:12]
         widths = [round(PIXELS_AN_INCH * one.get_figwidth()) for one in (figure, narrow)]
-        metadata = {"name": name, "image/png": {"width": widths[0]}, "files": files}
+        metadata = {
+            "name": name,
+            "alt": self.alt,
+            "image/png": {"width": widths[0]},
+            "files": files,
+        }
         metadata["phone"] = {"png": base64.b64encode(phone).decode(), "width": widths[1]}
         display({"image/png": png, "text/plain": f"{name} {digest}"}, metadata=metadata, raw=True)
         show.text(f"*{caption}*", caption=True)
-        if rows is not None:
-            show.failures(rows)
+        show.failures(rows)

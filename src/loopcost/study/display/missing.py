@@ -10,27 +10,27 @@ from loopcost.codegen.compiler import NoCompilerError
 from loopcost.study.analysis.select import MissingError, NotMeasuredError
 from loopcost.study.display import show
 
+NOT_MEASURED = (
+    "*From here on, what these runs did not measure is not shown. The `full` profile shows it all.*"
+)
+
 
 class Notices:
     """One notebook's notices. Each failure gets one, and all that was not measured shares one."""
 
-    def __init__(self, has_own_pallas_kernel: bool = False) -> None:
+    def __init__(self) -> None:
         self._has_said_not_measured = False
-        self._proviso = ", without `kernel`," if has_own_pallas_kernel else ""
 
     @contextmanager
     def instead_of_errors(self) -> Iterator[None]:
         try:
             yield
         except NotMeasuredError:
-            if not self._has_said_not_measured:
-                show.text(
-                    "*From here on, what these runs did not measure is not shown. The `full` "
-                    f"profile{self._proviso} shows it all.*"
-                )
+            # An empty notice still tells the page to leave out the prose that rests on this cell.
+            show.text("" if self._has_said_not_measured else NOT_MEASURED, missing=True)
             self._has_said_not_measured = True
         except (MissingError, NoCompilerError) as error:
-            show.text(show.notice(error))
+            show.text(show.notice(error), missing=True)
 
 
 class _WrappingEachCell(ast.NodeTransformer):
@@ -52,8 +52,8 @@ class _WrappingEachCell(ast.NodeTransformer):
         return ast.fix_missing_locations(wrapped)
 
 
-def show_notices_in_every_cell(has_own_pallas_kernel: bool) -> None:
+def show_notices_in_every_cell() -> None:
     shell = get_ipython()
     if shell and "_notices" not in shell.user_ns:
-        shell.user_ns["_notices"] = Notices(has_own_pallas_kernel).instead_of_errors
+        shell.user_ns["_notices"] = Notices().instead_of_errors
         shell.ast_transformers.append(_WrappingEachCell())

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from loopcost.study.analysis import select
 from loopcost.study.analysis.standings import DEFAULT
 from loopcost.study.analysis.two_loops import ON_THE_STEP
+from loopcost.study.display import alt_text
 from loopcost.study.display.chart import SMALLEST_FONT_PT, Chart
 from loopcost.workloads.catalogue import (
     BLUE,
@@ -40,6 +41,8 @@ KINDS: dict[str, dict[str, object]] = {
     "reported": {"linestyle": "", "marker": "D", "mfc": "none", "ms": 7},
 }
 PHONE_INCHES, ROW_INCHES = 3.7, 10
+BAND = 2
+"""The factor, either way, that is shaded around a perfect prediction."""
 LABEL_COLUMNS = {False: 22, True: 16}
 """The width in characters at which a label wraps, by whether it is for a phone."""
 
@@ -178,7 +181,7 @@ def curves(
     data = rows[["panel"]].assign(series=rows[by], kind=rows.kind, **{x: rows[x], ylabel: rows[y]})
     if y == "ratio":
         data[["low", "high"]] = rows.reindex(columns=["low", "high"])[rows.kind == "measured"]
-    return Chart(partial(_draw_curves, data, width), data)
+    return Chart(partial(_draw_curves, data, width), data, alt_text.of_curves(data))
 
 
 def slowdown(rows: pd.DataFrame, x: str, by: str = "variant", width: float = 7.2) -> Chart:
@@ -225,14 +228,14 @@ def tradeoff(rows: pd.DataFrame, labelled: list[str], width: float = 7.2) -> Cha
     }
     places = {"panel": rows.workload, "series": rows.variant, "kind": rows.kind}
     data = pd.DataFrame(places | figures | {"family": rows.family})
-    return Chart(partial(_draw_tradeoff, data, labelled, width), data)
+    return Chart(partial(_draw_tradeoff, data, labelled, width), data, alt_text.of_tradeoff(data))
 
 
 def _draw_agreement(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
     x, y = data.columns[3:5]
     figure, (ax,) = _panels([""], width, 4.2, is_narrow)
     ends = np.array([data[[x, y]].min(axis=None) / 2, 2 * data[[x, y]].max(axis=None)])
-    ax.fill_between(ends, ends / 2, 2 * ends, color="#e6e6e6", lw=0, zorder=1)
+    ax.fill_between(ends, ends / BAND, BAND * ends, color="#e6e6e6", lw=0, zorder=1)
     ax.plot(ends, ends, color="#999999", lw=0.8, zorder=1)
     palette = _palette(data.series)
     sns.scatterplot(data, x=x, y=y, hue="series", style="series", palette=palette, s=36, ax=ax)
@@ -250,4 +253,4 @@ def agreement(rows: pd.DataFrame, width: float = 6.4) -> Chart:
     times = {"reported ms": 1e3 * rows.seconds, "predicted ms": 1e3 * rows.predicted_s}
     about = {"card": rows.card, "program": rows.variant, "url": rows.url}
     data = pd.DataFrame(places | times | about)
-    return Chart(partial(_draw_agreement, data, width), data)
+    return Chart(partial(_draw_agreement, data, width), data, alt_text.of_agreement(data, BAND))

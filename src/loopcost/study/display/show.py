@@ -1,5 +1,6 @@
 """What the notebooks display besides plots. All of it is Markdown, which nbval can compare."""
 
+import ast
 import inspect
 import re
 from collections.abc import Callable
@@ -7,7 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pandas as pd
+from IPython import get_ipython
 from IPython.display import display
+from rich.console import Console
+from rich.markdown import Markdown
 from tabulate import tabulate
 
 from loopcost.measure import machine
@@ -31,8 +35,15 @@ def told(row: pd.Series) -> str:
     return ratio if row.steady else f"{ratio} [A/A control failed]"
 
 
+def _is_in_a_notebook() -> bool:
+    return hasattr(get_ipython(), "kernel")
+
+
 def text(markdown: str, **metadata: bool) -> None:
-    display({"text/markdown": markdown}, metadata=metadata, raw=True)
+    if _is_in_a_notebook():
+        display({"text/markdown": markdown}, metadata=metadata, raw=True)
+    else:  # A reader has pasted the cell into a script.
+        Console().print(Markdown(markdown))
 
 
 def notice(error: Exception) -> str:
@@ -118,6 +129,18 @@ def listing(*parts: Callable[..., object] | Path) -> None:
     )
     if not isinstance(parts[0], Path) and (module := inspect.getmodule(parts[0])):
         code = imports.added_to(code, inspect.getsource(module), module.__name__)
+    _as_python(code)
+
+
+def functions_in(script: Path, *names: str) -> None:
+    """Some functions of a script, with their imports. The script is not run."""
+    whole = script.read_text("utf-8")
+    defined = {n.name: n for n in ast.parse(whole).body if isinstance(n, ast.FunctionDef)}
+    code = "\n\n\n".join(ast.get_source_segment(whole, defined[name]) or "" for name in names)
+    _as_python(imports.added_to(code, whole))
+
+
+def _as_python(code: str) -> None:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     text(f"{fence}python\n{code.rstrip()}\n{fence}")
 

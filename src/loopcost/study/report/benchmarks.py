@@ -210,7 +210,7 @@ def fuse(results: pd.DataFrame) -> Iterator[str]:
     short = {f"JAX {jax}": fusing.in_short(own) for jax, own in rows.groupby("jax", sort=False)}
     yield markdown(
         pd.DataFrame(short).reset_index(names="over stock JAX"),
-        f"The tables below, in short. Measured on a CPU, {plain(rows.device.iloc[0])}.",
+        f"The tables below, in short, {source(rows)}.",
     )
     for jax, some in rows.query("experiment == 'fusion'").groupby("jax", sort=False):
         caption = (

@@ -110,7 +110,7 @@ def report(
         with ThreadPoolExecutor(builds.builders()) as pool:
             for file in pool.map(partial(_execute_on_runs, Path(name), folders), page.CHAPTERS):
                 progress(f"executed {file}")
-        rendered = page.render(Path(name))
+        rendered = page.render(Path(name), out)
         files = {f"notebooks/{path.name}": path.read_bytes() for path in Path(name).glob("*.ipynb")}
     files |= {f"figures/{name}": png for name, png in rendered.figures.items()}
     files["index.html"] = rendered.html.encode()

@@ -2,11 +2,12 @@
 
 import base64
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import nbformat
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from markupsafe import Markup
 from nbconvert import TemplateExporter
 from nbformat import NotebookNode
@@ -14,7 +15,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from loopcost.study.display import imports
+from loopcost import shipped
+from loopcost.study.report import links, outline
 
 CHAPTERS = (
     "summary", "pallas_loop", "machine_code", "universal_transformer", "traffic",
@@ -50,6 +52,8 @@ _MARKDOWN = (
 
 @dataclass
 class Page:
+    project: str | None = None
+    """What goes before the path of one of the project's files, if the page can link those."""
     html: str = ""
     figures: dict[str, bytes] = field(default_factory=dict)
     contents: list[dict[str, str]] = field(default_factory=list)
@@ -60,21 +64,29 @@ class Page:
         headings go down a level."""
         tokens = _MARKDOWN.parse(text)
         for token, following in zip(tokens, [*tokens[1:], None], strict=False):
+            self._point_links(token.children or [])
             if token.type in ("heading_open", "heading_close") and chapter != CHAPTERS[0]:
                 token.tag = f"h{int(token.tag[1]) + 1}"
                 if token.type == "heading_open" and following:
                     title = following.content.replace("`", "")
-                    # A section has the anchor that Jupyter gives it, after its chapter's name.
-                    section = f"{chapter}-{title.replace(' ', '-')}"
-                    anchor = chapter if token.tag == "h2" else section
+                    anchor = links.anchor(chapter, None if token.tag == "h2" else title)
                     token.attrSet("id", anchor)
                     self.contents.append({"tag": token.tag, "title": title, "anchor": anchor})
         html = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
-        html = re.sub(r'href="(\w+)\.ipynb#', r'href="#\1-', html)
-        html = re.sub(r'href="(\w+)\.ipynb"', r'href="#\1"', html)
         return Markup(
             re.sub(r"(?s)<table>.*?</table>", r'<div class="scroll" tabindex="0">\g<0></div>', html)
         )
+
+    def _point_links(self, inline: list[Token]) -> None:
+        """A link to a file that the page cannot reach becomes its words, and that file's path."""
+        ends = [token for token in inline if token.type in ("link_open", "link_close")]
+        for opening, closing in zip(ends[::2], ends[1::2], strict=True):
+            link = str(opening.attrGet("href"))
+            if target := links.on_the_page(link, self.project):
+                opening.attrSet("href", target)
+            elif link:
+                opening.hidden, closing.type = True, "text"
+                closing.content = f" ({link.removeprefix('../').partition('#')[0]})"
 
     def image(self, output: NotebookNode, kind: str, folded: bool) -> dict[str, object]:
         """Keep a figure as a file, and number it unless it is folded away."""
@@ -92,7 +104,7 @@ class Page:
             "src": _address(kind, content),
             "width": output.metadata.get(kind, {}).get("width"),
             "phone": phone and {"src": f"data:image/png;base64,{phone.png}", "width": phone.width},
-            "alt": name.replace("-", " "),
+            "alt": output.metadata.get("alt", "A figure that this cell drew"),
             "downloads": [
                 {"file": file, "label": label, "src": _address(media, self.figures[file])}
                 for end, (label, media) in DOWNLOADS.items()
@@ -105,27 +117,28 @@ def _address(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def render(notebooks: Path) -> Page:
-    page, book = Page(), nbformat.v4.new_notebook()
-    for chapter in CHAPTERS:
-        cells = nbformat.read(notebooks / f"{chapter}.ipynb", 4).cells
-        setup = [cell.source for cell in cells if "setup" in cell.metadata.get("tags", [])]
-        for cell in cells:
-            tags = cell.metadata.setdefault("tags", [])
-            if "live" in tags:
-                code = cell.source.partition("\n")[2] if "fold" in tags else cell.source
-                cell.metadata.to_paste = imports.added_to(code, "\n".join(setup[:1]))
-            if not {"parameters", "injected-parameters", "setup"} & set(tags):
-                cell.id, cell.metadata.chapter = f"cell-{len(book.cells)}", chapter
-                book.cells.append(cell)
+def render(notebooks: Path, folder: Path) -> Page:
+    """The page that the executed notebooks make, with links that work from `folder`."""
+    chapters = {
+        name: outline.of_chapter(nbformat.read(notebooks / f"{name}.ipynb", 4).cells)
+        for name in CHAPTERS
+    }
     here = Path(__file__).parent
     exporter = TemplateExporter(raw_template=(here / "page.html").read_text("utf-8"))
     exporter.register_filter("python", lambda code: Markup(_python(code)))
     exporter.register_filter("inline", lambda text: Markup(_MARKDOWN.renderInline(text)))
-    style = Markup((here / "page.css").read_text("utf-8"))
-    resources = {"page": page, "style": style, "kinds": RICHEST_FIRST}
+    page = Page(links.project_seen_from(folder))
+    # A reader's report has its own notebooks beside it, and the published one has the project's.
+    is_published = folder == shipped.ROOT / "docs"
+    resources = {"page": page, "chapters": chapters, "kinds": RICHEST_FIRST}
+    resources["notebooks"] = f"{page.project}notebooks" if is_published else "notebooks"
+    resources["address"] = links.PROJECT_ADDRESS
+    for name, file in {"style": "page.css", "script": "page.js"}.items():
+        resources[name] = Markup((here / file).read_text("utf-8"))
     # nbconvert copies its resources, so the page that the template filled in is the returned one.
-    html, used = exporter.from_notebook_node(book, resources)
+    html, used = exporter.from_notebook_node(nbformat.v4.new_notebook(), resources)
     figures = used["page"].figures
     tables = [content for name, content in figures.items() if name.endswith(".md")]
-    return Page(html, figures | ({FOUR_CURVES: b"\n".join(tables)} if tables else {}))
+    if tables:
+        figures[FOUR_CURVES] = b"\n".join(tables)
+    return replace(used["page"], html=html)

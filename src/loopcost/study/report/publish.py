@@ -38,7 +38,7 @@ def _quoting_the_summary(manual: str, notebooks: Path) -> str:
 
 def derived_files(root: Path) -> dict[Path, bytes]:
     """What the report, its figures, the benchmarks, the recipes and the README should hold."""
-    rendered, results = page.render(root / "notebooks"), evidence.load()
+    rendered, results = page.render(root / "notebooks", root / "docs"), evidence.load()
     texts = {
         path: _quoting_the_summary(path.read_text("utf-8"), root / "notebooks")
         for path in (root / "README.md", root / "docs" / "recipes.md")
