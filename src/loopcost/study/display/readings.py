@@ -36,6 +36,6 @@ def where_fuse_stops_gaining(sizes: pd.DataFrame) -> str:
     solve = fusing.last_size_that_gains(sizes, "solve", "value")
     return (
         f"Of the sizes timed, a Kalman filter and its gradient are at least {fusing.CLEAR_GAIN} "
-        f"times as fast up to {kalman} states. A step that is one `solve` is, up to "
+        f"times as fast up to {kalman} states. So is a step of one `solve`, up to "
         f"{solve}×{solve} ({show.source(sizes)})."
     )
