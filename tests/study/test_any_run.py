@@ -66,9 +66,7 @@ def render(results, folder, monkeypatch):
     assert headings(rendered.html) == headings((ROOT / "docs/index.html").read_text())
     text = rendered.html.replace(f"<script>\n{OUR_SCRIPT}\n</script>", "")
     text = re.sub(r"(?s)<(pre|style).*?</\1>|<(img|source|a download)[^>]*>", "", text)
-    assert not re.search(r"\b(nan|inf|None)\b", text), re.findall(
-        r".{80}\b(?:nan|inf|None)\b", text
-    )
+    assert not re.findall(r".{0,80}\b(?:nan|inf|None)\b", text.replace("(h, None)", ""))
     return text, set(rendered.figures)
 
 

@@ -36,7 +36,8 @@ def test_only_an_edit_that_changes_a_program_marks_it(tmp_path):
     def marked(words):
         lines = run("-c", CAPTIONS).stdout.splitlines()
         assert len(lines) == 2
-        return [line.split()[0] for line in lines if "commit" in line and words in line]
+        # This copy is in no checkout, so a caption has a date in place of a commit.
+        return [line.split()[0] for line in lines if ", on 20" in line and words in line]
 
     assert run(*MEASURE.split()).returncode == 0 and marked("") == []
     with (package / "loops/options.py").open("a") as file:

@@ -18,15 +18,18 @@ def verdict(subject: str, row: pd.Series, baseline: str) -> str:
     return f"**{found}.** It takes {show.told(row)} the time."
 
 
-def best_unroll(sweep: pd.DataFrame) -> str:
+def best_unroll(sweep: pd.DataFrame, named: str = "`unroll`") -> str:
     """The fastest `unroll` of one loop at one size, against that loop rolled."""
     rolled = select.one(sweep, unroll=1)
-    best = select.extreme(table.against(sweep, rolled.variant).query("unroll > 1"), "ratio")
+    unrolled = table.against(sweep, rolled.variant).query("unroll > 1")
+    best = select.extreme(unrolled, "ratio")
     if best.high < 1:
-        return f"The best `unroll` is {best.unroll:.0f}, at {show.told(best)} the rolled time."
+        return f"The best {named} is {best.unroll:.0f}, at {show.told(best)} the rolled time."
+    is_always_slower = (unrolled.low > 1).all()
+    found = f"Every {named} is slower" if is_always_slower else f"No {named} is clearly faster"
     return (
-        f"No `unroll` is clearly faster than the rolled loop. The nearest is {best.unroll:.0f}, "
-        f"at {show.told(best)} its time."
+        f"{found} than the rolled loop. "
+        f"The nearest is {best.unroll:.0f}, at {show.told(best)} its time."
     )
 
 
@@ -36,6 +39,6 @@ def where_fuse_stops_gaining(sizes: pd.DataFrame) -> str:
     solve = fusing.last_size_that_gains(sizes, "solve", "value")
     return (
         f"Of the sizes timed, a Kalman filter and its gradient are at least {fusing.CLEAR_GAIN} "
-        f"times as fast up to {kalman} states. So is a step of one `solve`, up to "
+        f"times as fast up to {kalman} states. A loop of `solve` gains as much up to "
         f"{solve}×{solve} ({show.source(sizes)})."
     )

@@ -63,6 +63,12 @@ def check(holds: object, found: str) -> None:
         text(f"**Not so in this run.** {found}", contradicts=True)
 
 
+def check_quietly(holds: object, found: str) -> None:
+    """`check`, for numbers that a table has just shown. It speaks only if the claim fails."""
+    if not holds:
+        check(holds, found)
+
+
 def failures(rows: pd.DataFrame) -> None:
     if found := select.failures(rows):
         text(f"*Left out: {plain(found)}*")
