@@ -30,6 +30,11 @@ def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    listing = "from loopcost.study import experiment_files as e, fingerprint as f\n"
+    listing += "print([f.of_experiment(name) for name in sorted(e.ours())])"
+    installed = python("-c", listing, cwd=empty, path=site).stdout
+    assert installed == python("-c", listing).stdout != "", "the published runs would be unchecked"
+
     (empty / "examples").mkdir()
     (empty / "examples/my_scan.py").write_text("mine")
     assert "kept examples/my_scan.py" in loopcost("copy")
@@ -45,6 +50,7 @@ def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     assert {result.commit for result in results} == {None}, "the checkout was used"
     assert {record.status for result in results for record in result.records} == {"ok"}
     assert store.read_header(empty / "rep{v2}")["started"] in html and "nan×" not in html
+    assert "not checked against today" not in html
     assert {path: path.read_bytes() for path in stored} == stored
     written = [path for path in (empty / "rep{v2}").rglob("*") if path.is_file()]
     assert [path.name for path in written if b"private-name" in path.read_bytes()] == []

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, edit, python
 
 from loopcost.measure import digest
+from loopcost.study import fingerprint
 
 CAPTIONS = """
 from loopcost.study.analysis import evidence
@@ -52,6 +53,25 @@ def test_only_an_edit_that_changes_a_program_marks_it(tmp_path):
 
     edit(package / "measure/store.py", "HARNESS = ", "HARNESS = 1 + ")
     assert marked("has changed") == ["simulator", "tile"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "sees_its_neighbour"), [("mine", True), ("site-packages", False)]
+)
+def test_a_fingerprint_leaves_out_other_installed_packages(tmp_path, folder, sees_its_neighbour):
+    model = tmp_path / folder / "model"
+    model.mkdir(parents=True)
+    layers, neighbour = model / "layers.py", model.parent / "neighbour.py"
+    for file in (model / "__init__.py", layers, neighbour):
+        file.touch()
+    (model / "loss.py").write_text("import neighbour\nfrom model import layers\n")
+
+    def sees(file):
+        before = fingerprint.of_file(model / "loss.py")
+        file.write_text("WIDTH = 2\n")
+        return fingerprint.of_file(model / "loss.py") != before
+
+    assert sees(layers) and sees(neighbour) == sees_its_neighbour
 
 
 @pytest.mark.parametrize(

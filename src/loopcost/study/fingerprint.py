@@ -25,6 +25,7 @@ UNTRACED = [PACKAGE / part for part in _UNTRACED]
 READS_THE_FILE_OF = {"own_kernel": "kernel", "own_loop": "loop", "transformer": "variant"}
 """The experiments that take a reader's function, and the parameter that names it."""
 DIGITS = 12
+_FOLDERS_OF_INSTALLED_PACKAGES = "site-packages", "dist-packages"
 
 
 @cache
@@ -53,16 +54,28 @@ def imports(file: Path, root: Path) -> frozenset[Path]:
     return frozenset(filter(None, found))
 
 
+def _imported_from_beside(file: Path, start: Path) -> set[Path]:
+    """What a file imports from the project that `start` is in, unless that is loopcost.
+
+    Beside an installed package lie JAX and all the others, which are no part of its project.
+    """
+    root = user_file.import_root(start)
+    package = root / start.relative_to(root).parts[0]
+    project = package if root.name in _FOLDERS_OF_INSTALLED_PACKAGES else root
+    if package == PACKAGE:
+        return set()
+    return {other for other in imports(file, root) if other.is_relative_to(project)}
+
+
 def _closure(start: Path, folders: Sequence[Path]) -> set[Path]:
     """A file, and what it imports at any remove from beside it or from these folders of ours."""
-    own_root = PACKAGE.parent if start.is_relative_to(PACKAGE) else user_file.import_root(start)
     found, pending = {start}, [start]
     while pending:
         file = pending.pop()
-        for other in (imports(file, PACKAGE.parent) | imports(file, own_root)) - found:
-            if not other.is_relative_to(PACKAGE) or any(map(other.is_relative_to, folders)):
-                found.add(other)
-                pending.append(other)
+        ours = {f for f in imports(file, PACKAGE.parent) if any(map(f.is_relative_to, folders))}
+        more = (ours | _imported_from_beside(file, start)) - found
+        found |= more
+        pending += more
     return found
 
 
