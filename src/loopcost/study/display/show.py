@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 import re
 from collections.abc import Callable
 from importlib.metadata import version
@@ -119,13 +120,16 @@ def race(rows: pd.DataFrame) -> None:
     def varying(form: Callable[[float], str], column: pd.Series) -> list[str]:
         return ["–" if pd.isna(value) else f"≈ {form(value)}" for value in column]
 
+    # Over so few rounds, a variant's own median can lie on the other side of 1 from its ratio.
+    first_s = next(iter(rows.seconds.dropna()), math.nan)
     shown = rows[["variant", "status"]].assign(
-        time=varying(format_seconds, rows.seconds),
+        time=varying(format_seconds, first_s * rows.ratio),
         ratio=varying("{:.2f}×".format, rows.ratio),
         memory=varying(format_bytes, rows.temp_bytes),
     )
     where = f"the CPU {plain(machine.processor())} with JAX {version('jax')}"
-    table(shown, f"A toy size, measured when this cell last ran, on {where}.")
+    how = "Each time is the first's, multiplied by a ratio taken within rounds."
+    table(shown, f"A toy size, measured when this cell last ran, on {where}. {how}")
 
 
 def listing(*parts: Callable[..., object] | Path) -> None:
