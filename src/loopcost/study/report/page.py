@@ -77,6 +77,12 @@ class Page:
             re.sub(r"(?s)<table>.*?</table>", r'<div class="scroll" tabindex="0">\g<0></div>', html)
         )
 
+    def inline(self, text: str) -> Markup:
+        """A caption, or the title of a fold, as HTML."""
+        tokens = _MARKDOWN.parseInline(text)
+        self._point_links(tokens[0].children or [])
+        return Markup(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
+
     def _point_links(self, inline: list[Token]) -> None:
         """A link to a file that the page cannot reach becomes its words, and that file's path."""
         ends = [token for token in inline if token.type in ("link_open", "link_close")]
@@ -126,7 +132,6 @@ def render(notebooks: Path, folder: Path) -> Page:
     here = Path(__file__).parent
     exporter = TemplateExporter(raw_template=(here / "page.html").read_text("utf-8"))
     exporter.register_filter("python", lambda code: Markup(_python(code)))
-    exporter.register_filter("inline", lambda text: Markup(_MARKDOWN.renderInline(text)))
     page = Page(links.project_seen_from(folder))
     # A reader's report has its own notebooks beside it, and the published one has the project's.
     is_published = folder == shipped.ROOT / "docs"
