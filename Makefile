@@ -12,6 +12,9 @@ PYTHON ?= $(or $(MODERN),python3)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F, 'NR == 1 && $$1 + 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 OLDER_JAX := 0.10.2 $(if $(MODERN),0.11.2)
+# What environment.yml gives. It comes from conda-forge.
+NEWEST_PYTHON := 3.12.15
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))) conda)
 NEWER_JAX := $(if $(MODERN),0.12.2)
 
 # uv installs no bytecode, so without this every process would compile JAX and pandas anew.
@@ -38,7 +41,7 @@ define install
 	touch $@
 endef
 
-.PHONY: report test test-slow test-versions publish pins
+.PHONY: report test test-slow test-versions test-newest-python publish pins
 
 report: .venv/ready
 	@.venv/bin/loopcost run --profile $(PROFILE) --out "$(OUT)" $(AFRESH)
@@ -61,9 +64,13 @@ test-versions: $(OLDER_JAX:%=.venv-jax-%/ready) $(NEWER_JAX:%=.venv-newer-%/read
 	$(if $(MODERN),.venv-newer-$(NEWER_JAX)/$(PYTEST) tests/library --cases 2/3 -m "not codegen")
 	$(if $(MODERN),,@echo "Only JAX 0.10.2 was tested: newer ones need Python 3.12.")
 
+# The notebooks must give the same outputs on another patch release of Python.
+test-newest-python: .venv-newest-python/ready
+	.venv-newest-python/bin/loopcost check --jobs 2 notebooks
+
 # On the JAX of the published run, so that the live races can be set beside it.
 publish: .venv-test/ready
-	$(TOOLS)/loopcost publish
+	cd benchmarks && ../$(TOOLS)/python -m publishing
 
 # After a change to pyproject.toml. Other pins stay, but for those named as in UPGRADE="numpy ruff".
 pins: | $(UV)
@@ -87,3 +94,11 @@ $(UV):
 # The newest JAX, which is past the last that the codegen extra allows.
 .venv-newer-%/ready: pyproject.toml $(PINS) | $(UV)
 	$(call install,test,$*)
+
+.venv-conda/bin/python:
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv-conda --override-channels \
+		--channel conda-forge python=$(NEWEST_PYTHON)
+
+.venv-newest-python/ready: override PYTHON := .venv-conda/bin/python
+.venv-newest-python/ready: pyproject.toml $(PINS) | .venv-conda/bin/python $(UV)
+	$(call install,test$(comma)codegen)

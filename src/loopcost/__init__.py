@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from loopcost.study.analysis.results import results
     from loopcost.tuning.search import tune
 
+__version__ = "0.6.0"
 __all__ = [
     "explain",
     "fuse",

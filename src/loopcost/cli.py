@@ -15,12 +15,11 @@ import typer
 from rich.console import Console
 
 import loopcost
-from loopcost import shipped
 from loopcost.measure import store
 from loopcost.measure.progress import reporter
-from loopcost.study import checking, experiment_files
+from loopcost.study import checking
 from loopcost.study.parameters import Parameters
-from loopcost.study.running import retracing, runner
+from loopcost.study.running import runner
 
 app = typer.Typer(
     help="What loops cost in JAX: run the study, or read its results.",
@@ -94,13 +93,7 @@ def _chosen(parameters: Parameters, only: list[str] | None) -> list[str]:
 def _write_report(folders: list[Path], out: Path) -> None:
     from loopcost.study.report import build
 
-    runs = store.read_runs(*folders)
-    build.require_ours(out)
-    # Notebooks only read verdicts, so the runs are checked against today's code first.
-    study = experiment_files.in_folder(experiment_files.STUDY)
-    shown = runs or store.read_runs(*shipped.published_runs())
-    verdicts = retracing.check(shown, study, console.print)
-    console.print(build.report(runs, verdicts if runs else [], out, console.print).resolve())
+    console.print(build.report(store.read_runs(*folders), out, console.print).resolve())
 
 
 @app.command()
@@ -180,17 +173,6 @@ def report(
     """Write OUT/index.html from stored runs."""
     with _plain_errors():
         _write_report(runs or [], _folder(out))
-
-
-@app.command(hidden=True)
-def publish() -> None:
-    """In a checkout, rebuild every published file from results/."""
-    from loopcost.study.report import publish
-
-    with _plain_errors():
-        runs = store.read_runs(*shipped.published_runs())
-        retracing.check(runs, experiment_files.ours(), console.print)
-        publish.publish(console.print)
 
 
 class Format(StrEnum):

@@ -23,10 +23,10 @@ from loopcost.codegen.hlo import Module
 from loopcost.measure import store
 from loopcost.measure.records import Record
 from loopcost.measure.units import format_seconds
-from loopcost.study.analysis.constants import by_card
 from loopcost.study.experiments import ceilings
 from loopcost.workloads import backends, mosaic, recurrent, tile
 from loopcost.workloads.strategies import evaluations
+from publishing.fitting import by_card
 
 compiles = pytest.mark.codegen
 VECTOR = jax.ShapeDtypeStruct((1 << 20,), "float32")
@@ -409,12 +409,15 @@ def test_measured_constants_replace_assumed_ones_and_are_named(tmp_path, monkeyp
     )
     monkeypatch.setattr("loopcost.shipped.CONSTANTS", tmp_path / "constants.json")
     found = constants.for_card.__wrapped__(CARDS["H100"])
-    times = found.launch_s, found.wait_s, found.graph_launch_s, found.graph_kernel_s
-    assert times == pytest.approx((3e-6, 20e-6, 4e-6, 1e-6), rel=0.01)
+    times = found.launch_s, found.wait_s, found.graph_launch_s
+    assert times == pytest.approx((3e-6, 20e-6, 4e-6), rel=0.01)
+    best_cases = constants.measured_on(CARDS["H100"])
+    assert best_cases["graph_kernel_s"] == pytest.approx(1e-6, rel=0.01)
+    assert best_cases["bandwidth_share"] == pytest.approx(0.9)
     text = repr(Explanation(CARDS["H100"], LIBRARY_CALLS, 0, 0, 0, 0, known_constants=found))
     assert "Measured: 30.0 µs for a call, 3.00 µs for a launch" in text
-    assert "90% for the share of the rated bandwidth" in text and "Assumed" not in text
-    assert f"Fitted to reported times: {constants.fitted().arithmetic_share:.0%} for" in text
+    assert found.bandwidth_share == constants.fitted().bandwidth_share and "Assumed" not in text
+    assert f"{found.arithmetic_share:.0%} for" in text.partition("Fitted to reported times")[2]
     assert not constants.for_card.__wrapped__(CARDS["A100"]).measured
 
 

@@ -1,6 +1,7 @@
 """The instruction counter, on code whose counts are known."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
@@ -84,6 +85,21 @@ def test_a_compiled_loop_of_known_work(card, steps, dtype, kind, each_step):
     assert sass.count(built.sass)[kind] == steps * each_step
     assert built.steps == steps and built.instructions_per_step > each_step
     assert built.registers > 0 and built.spill_bytes == 0 and ".target sm_" in built.ptx
+
+
+@pytest.mark.codegen
+@pytest.mark.parametrize(("addend", "on_the_second_pipe"), [(lambda x: x, 0.5), (jnp.max, 0)])
+def test_adds_of_one_scalar_all_take_one_float16_pipe(addend, on_the_second_pipe):
+    def kernel(x_ref, y_ref):
+        x = addend(x_ref[...])
+        y_ref[...] = lax.fori_loop(0, 1024, lambda _, y: y + x, y_ref[...])
+
+    x = jax.ShapeDtypeStruct((8192,), "float16")
+    call = pl.pallas_call(kernel, x, compiler_params=triton_params(False, num_warps=4))
+    (built,) = explain(call, x, card="H100").kernels
+    adds = [(line.opcode, n) for line, n in sass.executions(built.sass) if line.kind == "half"]
+    share = sum(n for opcode, n in adds if "MMA" in opcode) / sum(n for _, n in adds)
+    assert share == pytest.approx(on_the_second_pipe, abs=0.02)
 
 
 def test_the_roofline_by_hand():

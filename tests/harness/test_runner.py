@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from loopcost.cli import app
 from loopcost.measure import store
+from loopcost.study.experiments import largest_batch
 from loopcost.study.parameters import Parameters
 from loopcost.study.plan import Plan, Priority
 from loopcost.study.running import runner, schedule, supervisor
@@ -296,8 +297,9 @@ def test_each_curve_gets_its_ends_before_any_gets_its_middle(given):
 def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
     tasks = runner.dry_run(Parameters("full"), (), False, "H100")
     later = [t.point.priority.name.lower() for t in tasks if not t.point.priority.is_headline]
-    assert list(dict.fromkeys(later))[:7] == [
+    assert list(dict.fromkeys(later))[:8] == [
         "ceilings",
+        "protocol",
         "halting",
         "controls",
         "mosaic",
@@ -309,6 +311,29 @@ def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
         headline = runner.dry_run(Parameters("full"), (), True, card)
         kernel, model = {task.experiment: task.point.params for task in headline}.values()
         assert (kernel["batch"], (model["batch"], model["dtype"])) == (batch, transformer)
+
+
+def test_a_card_stores_each_strategys_largest_batch_by_itself():
+    tasks = runner.dry_run(Parameters("full"), ["largest_batch"], False, "H100")
+    pairs = [list(map(str, task.point.params["variants"])) for task in tasks]
+    assert len(pairs) == 5 and all(len(pair) == 2 and pair[0] == "lax.scan" for pair in pairs)
+
+
+@pytest.mark.parametrize(
+    ("bytes_for", "most_builds"),
+    [
+        (lambda batch: 1200 * batch, 3),
+        (lambda batch: 900 + 190 * batch, 3),
+        (lambda batch: 150 * batch + batch**2, 5),
+        (lambda batch: 9000 * batch, 3),
+        (lambda batch: 4000 * (1 + batch // 16), 15),
+    ],
+)
+def test_the_largest_batch_is_found_in_few_builds(bytes_for, most_builds):
+    tried, budget = [], 15_000
+    found = largest_batch.largest(lambda n: tried.append(n) or bytes_for(n), budget, guess=8)
+    is_the_largest = bytes_for(found + 1) > budget or bytes_for(found) >= 0.95 * budget
+    assert bytes_for(found) <= budget and is_the_largest and len(tried) <= most_builds
 
 
 def test_a_card_without_triton_is_unsupported():

@@ -89,7 +89,7 @@ def test_a_run_is_not_resumed_under_a_setting_that_changes_programs(home, settin
 
 
 def test_a_retry_that_fails_keeps_the_timings_that_worked_and_a_users_files_survive(home):
-    mine = [home / "run" / name for name in ("lock", "worker.log", "run.json.new", store.VERDICTS)]
+    mine = [home / "run" / name for name in ("lock", "worker.log", "run.json.new", "verdicts.json")]
     (home / "run").mkdir()
     for file in mine:
         file.write_text("mine")

@@ -1,8 +1,6 @@
 """A stored point stands only while today's code would measure the same thing."""
 
-import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,13 +8,12 @@ from support import ROOT, edit
 from typer.testing import CliRunner
 
 from loopcost.cli import app
-from loopcost.measure import store
+from loopcost.measure import machine, store
 from loopcost.measure.records import Record
 from loopcost.measure.store import StoredPoint
-from loopcost.study import experiment_files, fingerprint
-from loopcost.study.running import retracing
+from loopcost.study.running import resuming
 from loopcost.study.running.messages import Traced
-from loopcost.study.running.retracing import judge
+from loopcost.study.running.supervisor import Supervisor
 
 MODEL = """
 import jax
@@ -98,42 +95,40 @@ def test_a_readers_job_that_names_no_program_is_done_again(measure):
 
 
 @pytest.mark.parametrize(
-    ("experiment", "file"),
+    ("today", "is_whole"),
     [
-        ("tuning", "tuning/search.py"),
-        ("guard", "study/guard/live.py"),
-        ("transformer_code", "codegen/work.py"),
-        ("transformer_code", "study/experiments/_stacks.py"),
+        (Traced({"a": "p", "b": ""}), True),
+        (Traced({"a": "p", "b": "", "new": ""}), False),
+        (Traced({"a": "p", "b": "mended"}), False),
+        (Traced({"a": "p", "b": ""}, jobs=frozenset("a")), True),
+        (Traced({"a": "p", "b": ""}, jobs=frozenset("b")), False),
     ],
 )
-def test_an_edit_to_a_tool_outdates_what_it_found(monkeypatch, experiment, file):
-    before = fingerprint.of_experiment(experiment)
-    point = StoredPoint(experiment, {}, 0, 1.0, None, [Record("a", program="p")], source=before)
-    is_a_job = Traced({"a": "p"}, frozenset("a"))
-    assert judge(point, is_a_job, before) == "same"
-
-    for name in ("_text", "_code"):
-        read = getattr(fingerprint, name)
-        monkeypatch.setattr(
-            fingerprint,
-            name,
-            lambda f, read=read: read(f) + "x" * (f == fingerprint.PACKAGE / file),
-        )
-    after = fingerprint.of_experiment(experiment)
-    assert judge(point, is_a_job, after) == "outdated"
-    assert judge(point, replace(is_a_job, jobs=frozenset()), after) == "same", "a time stands"
+def test_a_point_stands_while_it_names_all_of_todays_programs(today, is_whole):
+    point = StoredPoint("sums", {}, 0, 1.0, None, [Record("a", program="p"), Record("b")])
+    assert resuming.is_whole(point, today) == is_whole
+    with pytest.raises(resuming.ChangedProgramError):
+        resuming.is_whole(point, Traced({**today.programs, "a": "q"}))
 
 
-def test_a_comment_has_programs_traced_again_and_outdates_nothing(tmp_path):
-    ours, copies = experiment_files.ours()["harness"], []
-    for name, old, new in [("same", "import jax", "import jax"), ("edited", '"""The', '"""Of the')]:
-        (tmp_path / name).mkdir()
-        copy = shutil.copyfile(ours, tmp_path / name / ours.name)
-        edit(copy, old, new)
-        copies.append(fingerprint.of_file(copy))
-    same, edited = copies
-    assert same == fingerprint.of_file(ours) != edited
-    assert fingerprint.same_untraced_code(edited, same)
+def test_only_our_own_points_from_this_very_commit_are_not_traced_again(measure, monkeypatch):
+    traced, retrace = [], Supervisor.retrace
+    monkeypatch.setattr(
+        Supervisor, "retrace", lambda self, r: traced.append(r.task.experiment) or retrace(self, r)
+    )
+    write("loop.py", "def build(): return lambda x: x * x, (2.0,)")
+
+    def traced_at(commit):
+        traced.clear()
+        monkeypatch.setattr(machine, "commit", lambda: commit)
+        done = measure("--loop", "loop.py:build", "--only", "small_loops", "--sizes", "4")
+        assert done.exit_code == 0, done.output
+        return set(traced)
+
+    assert traced_at("abc") == set() and traced_at("abc") == {"own_loop"}
+    assert traced_at("def") == traced_at(None) == {"own_loop", "small_loops"}
+    edit(Path("run") / store.POINTS, '"abc"', '"abc-edited"')
+    assert traced_at("abc-edited") == {"own_loop", "small_loops"}
 
 
 def test_no_benchmark_is_in_the_full_profile_and_each_lists_its_points():
@@ -147,18 +142,3 @@ def test_no_benchmark_is_in_the_full_profile_and_each_lists_its_points():
     assert not experiments() & {file.stem for file in files}
     on_a_card = experiments(*(word for file in files for word in ("--only", str(file))))
     assert {"benchmark", "flags", "harness", "memory_limit"} <= on_a_card
-
-
-def test_a_run_with_a_readers_variant_is_not_judged_without_that_file(monkeypatch):
-    """Its digests take in the arguments' values, so that any trace without it would differ."""
-    run = store.read_runs(ROOT / "results/cpu-jax-0.12.1")[0]
-    run.header["experiments"]["transformer"]["variant"] = "mine.py:scan"
-    traced = set()
-
-    def note(run, files, report, points):
-        traced.update(point.experiment for point in points)
-        return {}
-
-    monkeypatch.setattr(retracing, "_verdicts", note)
-    retracing.check([run], experiment_files.chosen(["transformer", "tile"]), print)
-    assert traced == {"tile"}

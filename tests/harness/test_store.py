@@ -196,3 +196,12 @@ def test_version_3_opens_whole_and_its_transformer_has_one_layer():
     one_block = Plan.on(Parameters("full", layers=1), store.read_header(folder)["machine"])
     keys = {task.identity[1] for task in schedule(["transformer"], one_block)}
     assert set(table.query("experiment == 'transformer'").point) <= keys
+
+
+def test_a_run_with_verdicts_opens_whole_and_a_new_try_keeps_its_other_points(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/with-verdicts", tmp_path / "run")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert "verdicts.json" in before and loopcost.results(folder).point.nunique() == 10
+    with writing(folder) as writer:
+        writer.replace(store.read_points(folder)[0])
+    assert {name: (folder / name).read_bytes() for name in before} == before

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 from support import ROOT
 
-from loopcost.study.analysis import evidence, predictions, select, standings
+from loopcost.study.analysis import blind, evidence, predictions, select, standings
 from loopcost.study.display import captions, chart, missing, show
-from loopcost.study.report import links, page, publish
+from loopcost.study.report import links, page
+from publishing import blind_predictions, files, summaries
 
 FULL, TRIALS = ROOT / "results/cpu-jax-0.12.1", ROOT / "results/trials-jax-0.12.1"
 OUR_SCRIPT = (ROOT / "src/loopcost/study/report/page.js").read_text()
@@ -27,8 +28,7 @@ def altered(folder, change, **machine):
     (folder / "run.json").write_text(json.dumps(header))
     stored = "".join((run / "points.jsonl").read_text() for run in (FULL, TRIALS))
     points = map(json.loads, stored.splitlines())
-    # With no version of the harness, a point is not traced again.
-    timed = (point | {"harness": None} for point in points if "card" not in point["params"])
+    timed = (point for point in points if "card" not in point["params"])
     lines = [json.dumps(new) for point in timed for new in change(point)]
     (folder / "points.jsonl").write_text("\n".join(lines) + "\n")
     return evidence.load(folder)
@@ -87,15 +87,15 @@ def test_two_points_from_a_gpu_whose_name_is_markup_stand_beside_the_cpus_curves
     rows = select.on_each_device(
         results.query("experiment == 'tile' and sweep == 'length'"), "Python loop"
     )
-    assert [case["T"].nunique() for _, case in select.cases(rows)] == [2, 6]
+    assert [case["T"].nunique() for _, case in select.cases(rows)] == [2, 6, 6]
     text, figures = render(results, tmp_path, monkeypatch)
     assert (
-        "A GPU was timed" in text
+        "This report has your own times" in text
         and "&lt;script&gt;alert(1)&lt;/script&gt; [a](https://b.c)" in text
     )
     assert "<script" not in text and 'href="https://b.c' not in text
     assert (
-        "At T=8,192" in text
+        "time at T=8,192" in text
         and {"pallas-slowdown-by-length.png", "transformer-by-unroll.png"} <= figures
     )
 
@@ -125,7 +125,7 @@ def test_a_run_split_in_two_is_the_whole_and_the_newest_try_counts(tmp_path):
     for when, counts in (("2001-01-01T00:00:00+00:00", False), ("2101-01-01T00:00:00+00:00", True)):
         altered(tmp_path / "again", slower(when))
         rows = evidence.load(tmp_path / "again", tmp_path / "whole").query(
-            "experiment == 'simulator'"
+            "experiment == 'simulator' and is_own"
         )
         assert (rows.seconds == 7).all() == counts and len(rows) == 4
 
@@ -147,9 +147,9 @@ def test_a_failed_baseline_or_variant_is_told_where_its_figure_would_be(
         return [] if point["experiment"] in ("harness", "tuning", "guard") else [point]
 
     text, figures = render(altered(tmp_path, broken), tmp_path, monkeypatch)
-    what = ["Not shown: Python loop", "Left out: fori_loop"][place]
+    what = ["Left out: Python loop", "Left out: fori_loop"][place]
     assert re.search(what + r" at T=\d+[^<]*timed out \(not done within 90 s\)", text)
-    assert ("pallas-slowdown-by-length.png" in figures) == bool(place)
+    assert "pallas-slowdown-by-length.png" in figures, "the published card's curves remain"
 
 
 def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
@@ -163,19 +163,33 @@ def test_two_widths_are_both_shown_and_a_tpu_is_no_cpu(tmp_path, monkeypatch):
     assert "on a CPU, TPU" not in text
 
 
-def test_prose_is_shown_only_with_its_figure(tmp_path, monkeypatch):
-    def only_lengths(point):
+def test_what_a_run_lacks_is_borrowed_and_prose_is_shown_only_with_its_figure(
+    tmp_path, monkeypatch
+):
+    def kept(point):
+        if point["experiment"] == "halting":
+            records = [r for r in point["records"] if "unroll" not in r["variant"]]
+            return [point | {"records": records}]
         return [point] if point["params"].get("sweep") == "length" else []
 
-    text, figures = render(altered(tmp_path, only_lengths), tmp_path, monkeypatch)
-    claim = "No partial <code>unroll</code> closes the gap"
-    assert claim in (ROOT / "docs/index.html").read_text() and claim not in text
-    assert "pallas-slowdown-by-unroll.png" not in figures
-    assert text.count("what these runs did not measure is not shown") == 2  # Once in a chapter.
-    # An experiment that the run lacks altogether has its published figures.
-    assert "fuse-by-size.png" in figures and "in a published run" in text
+    text, figures = render(altered(tmp_path, kept), tmp_path, monkeypatch)
+    assert "On a CPU, interpreted, <code>fori_loop" in text and "On the H100, <code>fori" in text
+    assert {"pallas-slowdown-by-unroll.png", "fuse-by-size.png"} <= figures
+    assert "in a published run" in text and "Stopping at step 1, " not in text
     # The page is outside the checkout, so the manual is named and not linked.
     assert "interface (docs/interface.md)" in text and 'href="../' not in text
+
+
+def test_a_claim_about_fuse_takes_its_rows_from_its_own_kind_of_device(tmp_path, monkeypatch):
+    def of_fuse(point):
+        return [point] if point["experiment"] in ("fusion", "fuse_sizes", "whole_fits") else []
+
+    for platform, device, shown in (("gpu", "Card 9", True), ("cpu", "Chip 9", False)):
+        results = altered(tmp_path / platform, of_fuse, platform=platform, device=device)
+        text, _ = render(results, tmp_path, monkeypatch)
+        on_a_cpu = text.partition('id="small_loops"')[2].partition('id="small_loops-On-a-GPU"')[0]
+        assert (device in on_a_cpu) != shown and "H100" not in on_a_cpu
+        assert ("On the H100, a step of the filter" in text) != shown
 
 
 def test_the_projects_address_comes_from_one_setting(monkeypatch, tmp_path):
@@ -186,17 +200,12 @@ def test_the_projects_address_comes_from_one_setting(monkeypatch, tmp_path):
     assert 'href="https://example.org/loopcost/blob/HEAD/docs/interface.md"' in html
 
 
-def test_a_run_with_no_commit_or_of_a_readers_code_is_dated(tmp_path):
-    def installed(experiment):
-        about = {"experiment": experiment, "commit": None, "finished": "2031-02-03T04:05:06+00:00"}
-        return lambda point: [point | about] if point["experiment"] == "simulator" else []
-
-    ours, theirs = (
-        captions.source(altered(tmp_path / name, installed(name)).query("not borrowed"))
-        for name in ("simulator", "my_experiment")
-    )
-    assert ours.endswith(", on 2031-02-03, not checked against today's code")
-    assert theirs.endswith(", with the code as it was on 2031-02-03")
+@pytest.mark.parametrize(("commit", "said"), [(None, ""), ("abc1234", ", commit abc1234")])
+def test_a_caption_gives_the_date_and_the_commit_of_its_run(tmp_path, commit, said):
+    about = {"commit": commit, "finished": "2031-02-03T04:05:06+00:00"}
+    results = altered(tmp_path, lambda p: [p | about] if p["experiment"] == "simulator" else [])
+    caption = captions.source(results.query("is_own"))
+    assert caption == f"measured on a CPU, AMD EPYC, JAX 0.12.1, 2031-02-03{said}"
 
 
 def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
@@ -211,11 +220,11 @@ def test_a_contrary_run_is_told_beside_each_claim(tmp_path, monkeypatch):
 
     real = predictions.kernel_seconds
     monkeypatch.setattr(predictions, "kernel_seconds", lambda code, card: 3 * real(code, card))
-    text, _ = render(altered(tmp_path, slow_library), tmp_path, monkeypatch)
+    text, _ = render(altered(tmp_path, slow_library, platform="gpu"), tmp_path, monkeypatch)
     denied = re.findall(r"Not so in this run.</strong> (\w+ \w+)", text)
-    assert {"At T", "At the", "Its median", "At worst"} <= set(denied)
+    assert {"Measured on", "On AMD", "At the", "Its median", "At worst"} <= set(denied)
     with pytest.raises(ValueError, match=r"(?s)contradict the prose.*halting.ipynb: .*At worst"):
-        publish.require_true_prose(tmp_path)
+        files.require_true_prose(tmp_path)
 
 
 @cache
@@ -236,13 +245,10 @@ def test_nothing_compiled_or_predicted_is_called_measured():
 )
 def test_an_older_format_gives_its_curve_and_its_commit(name):
     results = evidence.load(ROOT / name)
-    rows = select.on_each_device(
-        results.query("experiment == 'transformer' and sweep == 'depth'"), "lax.scan"
-    )
+    sweep = results.query("is_own and experiment == 'transformer' and sweep == 'depth'")
+    rows = select.on_each_device(sweep, "lax.scan")
     assert rows.ratio.notna().all() and rows.n.nunique() > 1
-    assert captions.source(rows).endswith(
-        f"at commit {rows.commit.iloc[0]}, not checked against today's code"
-    )
+    assert captions.source(rows).endswith(f"commit {rows.commit.iloc[0]}")
 
 
 def test_a_baseline_labelled_as_in_format_1_gives_the_same_curve():
@@ -256,7 +262,7 @@ def test_a_baseline_labelled_as_in_format_1_gives_the_same_curve():
 def test_unrolling_is_scored_against_the_same_setting_rolled():
     rows = standings.scan_benchmark(published()).query("workload == 'wave'")
     time = rows.set_index("variant").ratio
-    over = standings.over_rolled(rows).set_index("variant").over
+    over = summaries.over_rolled(rows).set_index("variant").over
     for unrolled, rolled in {
         "loopcost.scan unroll=8": "loopcost.scan",
         "loopcost.scan block=4": "loopcost.scan",
@@ -266,46 +272,42 @@ def test_unrolling_is_scored_against_the_same_setting_rolled():
         assert over[unrolled] == pytest.approx(time[unrolled] / time[rolled])
 
 
-def as_if_timed(experiment, card="H100", jax="0.12.1"):
+def as_if_timed(experiment, jax):
+    """A card that has run nothing yet, and on which every program takes for ever."""
     code = published().query(
         "experiment == @experiment + '_code' and device == 'H100' and jax == @jax "
         "and sweep not in ['mosaic', 'both written out']"
     )
     timed = {"experiment": experiment, "sweep": "length", "platform": "gpu", "kind": "measured"}
-    return code.assign(**timed, device=f"NVIDIA {card}", seconds=1e9)
+    return code.assign(**timed, device="NVIDIA H200", run="made up", seconds=1e9)
 
 
 @pytest.fixture
-def another_model(monkeypatch):
-    """One that predicts zero, so that any other time must be from the file."""
-    real = predictions.for_cards
-    monkeypatch.setattr(predictions, "for_cards", lambda rows: real(rows).assign(predicted_s=0))
+def compiled(monkeypatch, tmp_path):
+    """The published counts alone, with the predictions that they give before any card has run."""
+    counts = published().query("kind == 'compiled'")
+    blind_predictions.for_cards(counts).to_csv(tmp_path / "blind.csv", index=False)
+    monkeypatch.setattr("loopcost.shipped.PREDICTIONS", tmp_path / "blind.csv")
+    return counts
 
 
-@pytest.mark.parametrize(
-    ("experiment", "card"), [("tile", "H100"), ("transformer", "H100"), ("transformer", "H200")]
-)
-def test_a_run_on_a_hopper_scores_the_blind_predictions_of_its_own_jax(
-    another_model, experiment, card
-):
+@pytest.mark.parametrize("experiment", ["tile", "transformer"])
+def test_a_card_scores_the_blind_predictions_of_its_own_jax(compiled, experiment):
     def scored(jax):
-        results = pd.concat([published(), as_if_timed(experiment, card, jax)])
-        found = predictions.scored(results, experiment)
-        assert len(found) > 5 and set(found.error) == {"-100%"} and set(found.jax) == {jax}
-        assert set(found.made) == {"before it ran"} and (found["predicted ms"] > 0).all()
-        assert set(found["in its range"]) == {"no"}
-        return found["predicted ms"].head(5).tolist()
+        found = blind.scored(pd.concat([compiled, as_if_timed(experiment, jax)]))
+        assert len(found) > 5 and set(found.jax) == {jax} and (found.error > 1e9).all()
+        return found.predicted_s.head(5).tolist()
 
-    older, newer = scored("0.11.2"), scored("0.12.1")
-    assert experiment == "tile" or older != newer
-    with pytest.raises(select.MissingError, match="untested"):
-        predictions.scored(as_if_timed(experiment, card).assign(jax="0.10.2"), experiment)
+    assert scored("0.11.2") != scored("0.12.1") or experiment == "tile"
+    with pytest.raises(select.NotMeasuredError):
+        blind.scored(as_if_timed(experiment, "0.12.1").assign(jax="0.10.2"))
 
 
-def test_only_the_predictions_that_a_card_has_run_are_frozen(another_model):
-    timed = as_if_timed("transformer", "H200").query("layers == 7")
-    kept = predictions.kept_blind(pd.concat([published(), timed]))
-    kept = kept.query("experiment == 'transformer'")
+def test_only_the_predictions_that_a_card_has_run_are_frozen(compiled, monkeypatch):
+    real = blind_predictions.for_cards
+    monkeypatch.setattr(blind_predictions, "for_cards", lambda r: real(r).assign(predicted_s=0))
+    timed = as_if_timed("transformer", "0.12.1").query("layers == 7")
+    kept = blind_predictions.kept_blind(pd.concat([compiled, timed]))
     frozen = kept[kept.predicted_s > 0]
     assert len(frozen) == len(timed) < len(kept)
     assert frozen[["card", "jax", "layers"]].drop_duplicates().values.tolist() == [

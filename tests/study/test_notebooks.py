@@ -13,6 +13,15 @@ import loopcost
 from loopcost.study import notebook, user_file
 from loopcost.study.parameters import Parameters
 
+NOT_INSTALLED = """
+from importlib import metadata
+
+def from_name(name, found=metadata.Distribution.from_name):
+    return found("no-such-package" if name == "loopcost" else name)
+
+metadata.Distribution.from_name = from_name
+"""
+
 
 def papermill(name, folder, *options, **parameters):
     flags = [word for pair in parameters.items() for word in ("-p", *pair)]
@@ -72,16 +81,14 @@ def test_the_readers_own_transformer_and_scan(tmp_path):
 
 @pytest.mark.slow
 def test_showing_a_stored_run_starts_no_worker_and_changes_no_file(tmp_path):
-    """Without its verdicts, it would have to be traced to be checked."""
     run = shutil.copytree(ROOT / "results/cpu-jax-0.12.1", tmp_path / "run")
-    (run / "verdicts.json").unlink()
     before = {path: path.read_bytes() for path in run.iterdir()}
     spy = "import sys\nif 'running.worker' in ' '.join(sys.orig_argv): open('worker', 'w')"
     (tmp_path / "sitecustomize.py").write_text(spy)
     line = "-m", "papermill", ROOT / "notebooks/small_loops.ipynb", "out.ipynb", "-p", "runs", "run"
     done = python(*line, cwd=tmp_path, path=f"{tmp_path}:{ROOT / 'src'}")
     assert done.returncode == 0, done.stderr
-    assert "not checked against today's code" in (tmp_path / "out.ipynb").read_text()
+    assert "easured on a CPU" in said(tmp_path)
     assert {path: path.read_bytes() for path in run.iterdir()} == before
     assert not (tmp_path / "worker").exists()
 
@@ -114,7 +121,7 @@ def test_the_readers_own_kernel_comes_first_and_its_notebook_passes_nbval(tmp_pa
     assert "def build(loop, T)" in text and re.search(r"Your kernel, .*interpreted", text)
     yours, _, ours = text.partition("All that follows is about the thread's kernel")
     assert re.search(r"At T=1,024, your `fori_loop` (is|shows)", yours) and "T=256 |" in yours
-    assert "with the code as it was on 20" in yours and "not checked" not in yours
+    assert re.search(r"JAX [\d.]+, 20\d\d-\d\d-\d\d", yours) and "published" not in yours
     assert "in a published run" in ours and "ot shown" not in text
 
     moved = tmp_path / "another checkout"
@@ -179,6 +186,29 @@ def test_lists_as_people_type_them(value):
     assert Parameters(sizes=value).sizes == (128, 256)
 
 
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("64 128", (64, 128)),
+        ("100 400", (100, 400)),
+        ("[100,400]", (100, 400)),
+        ("[65, 536]", (65, 536)),
+        ("1\u202f024 65\u00a0536", (1024, 65536)),
+    ],
+)
+def test_sizes_that_can_be_read_in_only_one_way(text, sizes):
+    assert Parameters(sizes=text).sizes == sizes
+
+
+@pytest.mark.parametrize("name", ["pallas_loop", "universal_transformer"])
+@pytest.mark.slow
+def test_a_chapter_runs_in_a_checkout_that_is_not_installed(tmp_path, name):
+    (tmp_path / "sitecustomize.py").write_text(NOT_INSTALLED)
+    line = "-m", "papermill", f"notebooks/{name}.ipynb", tmp_path / "out.ipynb"
+    done = python(*line, cwd=ROOT, path=f"{tmp_path}:src")
+    assert done.returncode == 0 and figures(tmp_path), done.stderr
+
+
 def test_words_as_people_type_them():
     assert Parameters(" Full", "GPU", dtype="BF16") == Parameters("full", "gpu", dtype="bfloat16")
     assert Parameters(dtype="fp16", unrolls="64,128") == Parameters(
@@ -197,7 +227,8 @@ def test_words_as_people_type_them():
     + [
         (text, "ambiguous")
         for text in ("1,024", "16,384", "[1,024, 2,048]", "8,192 16,384", "262,144", "8,512")
-    ],
+    ]
+    + [(text, "ambiguous") for text in ("1 024", "[65,536]", "256 65 536", "262 144", "2 500")],
 )
 def test_bad_lists_are_refused(sizes, cause):
     with pytest.raises(ValueError, match=cause):

@@ -1,18 +1,17 @@
 """Installed outside the checkout, the package measures and makes a report."""
 
+import ast
 import graphlib
 import re
 import tomllib
 import zipfile
 from pathlib import Path
 
-import jax
 import pytest
 from packaging.requirements import Requirement
 from support import ROOT, python
 
 from loopcost.measure import store
-from loopcost.study import fingerprint
 from loopcost.study.report import build
 
 
@@ -22,18 +21,12 @@ def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     assert built.returncode == 0, built.stderr
     site, empty = tmp_path / "site", tmp_path / "private-name"
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    (site / "jax").symlink_to(Path(jax.__file__).parent)  # Its neighbour in any real install.
     empty.mkdir()
 
     def loopcost(*words):
         done = python("-m", "loopcost", *words, cwd=empty, path=site, HOME=str(empty))
         assert done.returncode == 0, done.stderr
         return done.stdout
-
-    listing = "from loopcost.study import experiment_files as e, fingerprint as f\n"
-    listing += "print([f.of_experiment(name) for name in sorted(e.ours())])"
-    installed = python("-c", listing, cwd=empty, path=site).stdout
-    assert installed == python("-c", listing).stdout != "", "the published runs would be unchecked"
 
     (empty / "examples").mkdir()
     (empty / "examples/my_scan.py").write_text("mine")
@@ -50,7 +43,6 @@ def test_a_wheel_measures_and_makes_a_report_from_an_empty_folder(tmp_path):
     assert {result.commit for result in results} == {None}, "the checkout was used"
     assert {record.status for result in results for record in result.records} == {"ok"}
     assert store.read_header(empty / "rep{v2}")["started"] in html and "nan×" not in html
-    assert "not checked against today" not in html
     assert {path: path.read_bytes() for path in stored} == stored
     written = [path for path in (empty / "rep{v2}").rglob("*") if path.is_file()]
     assert [path.name for path in written if b"private-name" in path.read_bytes()] == []
@@ -68,19 +60,27 @@ def test_a_report_replaces_nothing_of_the_users(tmp_path, name):
     (tmp_path / "notebooks").mkdir()
     (tmp_path / name).write_text("mine")
     with pytest.raises(ValueError, match="did not write"):
-        build.report([], [], tmp_path, print)
+        build.report([], tmp_path, print)
     assert (tmp_path / name).read_text() == "mine"
 
 
 def import_graph():
-    source = ROOT / "src"
-    packages = set(source.rglob("__init__.py"))
+    """The modules of the package that each one imports."""
+    package = ROOT / "src/loopcost"
+
+    def imported(file):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                yield node.module
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+
+    files = {file.relative_to(package).as_posix(): file for file in package.rglob("*.py")}
+    by_module = {"loopcost." + name[:-3].replace("/", "."): name for name in files}
     return {
-        file.relative_to(source / "loopcost").as_posix(): {
-            other.relative_to(source / "loopcost").as_posix()
-            for other in set(fingerprint.imports(file, source)) - packages
-        }
-        for file in source.rglob("*.py")
+        name: {by_module[module] for module in imported(file) if module in by_module}
+        for name, file in files.items()
     }
 
 

@@ -14,9 +14,8 @@ from typer.testing import CliRunner
 
 import loopcost
 from loopcost.cli import app
-from loopcost.study.analysis import evidence
 from loopcost.study.parameters import Parameters
-from loopcost.study.report import publish
+from publishing.files import derived_files
 
 REPORT = ROOT / "docs" / "index.html"
 
@@ -26,13 +25,13 @@ def test_nothing_published_is_stale():
         """Without syntax colouring, which changes with Pygments."""
         return re.sub(rb"</?span[^>]*>", b"", content)
 
-    files = publish.derived_files(ROOT)
+    files = derived_files(ROOT)
     stale = [
         path.name for path, new in files.items() if comparable(path.read_bytes()) != comparable(new)
     ]
     assert not stale, "run `make publish`"
     assert set((ROOT / "figures").iterdir()) <= set(files)
-    assert REPORT.stat().st_size < 5_000_000
+    assert REPORT.stat().st_size < 3_500_000
 
 
 def blocks(language):
@@ -87,11 +86,9 @@ def test_each_figure_can_be_taken_away():
         assert "e+" not in png.with_suffix(".csv").read_text(), png.name
     assert 16384 in set(pd.read_csv(ROOT / "figures/pallas-slowdown-by-length.csv")["T"])
     tables = (ROOT / "figures/four-curves.md").read_text()
-    assert tables.count("| panel") == 4 and "JAX 0." in tables
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert (
-        f"loopcost {version}." in tables and f"## {version}" in (ROOT / "CHANGELOG.md").read_text()
-    )
+    assert tables.count("| kind") == 4 and "JAX 0." in tables
+    assert f"loopcost {loopcost.__version__}." in tables
+    assert f"## {loopcost.__version__}" in (ROOT / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -104,10 +101,17 @@ def test_the_manuals_examples_run(name):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_published_points_have_verdicts_for_todays_code():
-    """Or every caption would say "not checked"."""
-    results = evidence.load().query("jax == '0.12.1'")
-    assert "unchecked" not in evidence.commits_by_verdict(results), "run `make publish`"
+def test_the_first_screen_and_the_four_curves_are_the_cards():
+    answers = (ROOT / "README.md").read_text().partition("<!-- /readme-answers -->")[0]
+    assert answers.count("Measured on the H100") == 2 and "ompiled for" not in answers
+    curves = [
+        pd.read_csv(file.with_suffix(".csv")) for file in (ROOT / "figures").glob("*-by-*.md")
+    ]
+    assert len(curves) == 4
+    for curve in curves:
+        assert set(curve.kind) == {"measured", "reported"}
+        assert curve.source[curve.kind == "measured"].str.contains("H100").all()
+        assert not curve.source[curve.kind == "reported"].str.contains("H100").any()
 
 
 def test_every_column_is_documented():

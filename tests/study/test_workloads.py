@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from early_stop_code import mean_trips
 from jax import lax
 
 import loopcost
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.records import WrongAnswerError
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments.early_stop_code import mean_trips
 from loopcost.workloads import (
     attention,
     catalogue,

@@ -22,7 +22,6 @@ class Card:
     l2_mib: int
     shared_kib: int
     threads: int
-    half_results_per_cycle: int
     float_results_per_cycle: int
     conversions_per_cycle: int
     """Conversions between types in a cycle. It is NVIDIA's figure for compute capability 8.6, and
@@ -90,25 +89,25 @@ RTX_4090_SHEET = "https://www.nvidia.com/en-us/geforce/graphics-cards/40-series/
 CARDS = {
     card.name: card
     for card in (
-        # capability SMs  GHz   GB/s  GiB  L2  shared threads half float conversions tensor
+        # capability SMs  GHz   GB/s  GiB  L2  shared threads float conversions tensor
         Card("T4", "Tesla T4",
-             (7, 5), 40,  1.59, 320,  15,  4,  64,    1024,   128, 64,   16, 65,  T4_SHEET),
+             (7, 5), 40,  1.59, 320,  15,  4,  64,    1024,   64,   16, 65,  T4_SHEET),
         Card("L4", "NVIDIA L4",
-             (8, 9), 58,  2.04, 300,  22,  48, 100,   1536,   128, 128,  16, 121, L4_SHEET),
+             (8, 9), 58,  2.04, 300,  22,  48, 100,   1536,   128,  16, 121, L4_SHEET),
         Card("RTX 4090", "NVIDIA L4",
-             (8, 9), 128, 2.52, 1008, 23,  72, 100,   1536,   128, 128,  16, 165, RTX_4090_SHEET),
+             (8, 9), 128, 2.52, 1008, 23,  72, 100,   1536,   128,  16, 165, RTX_4090_SHEET),
         Card("RTX A6000", "NVIDIA A10",
-             (8, 6), 84,  1.8,  768,  47,  6,  100,   1536,   128, 128,  16, 155, A6000_SHEET),
+             (8, 6), 84,  1.8,  768,  47,  6,  100,   1536,   128,  16, 155, A6000_SHEET),
         Card("RTX A5000", "NVIDIA A10",
-             (8, 6), 64,  1.695, 768, 23,  6,  100,   1536,   128, 128,  16, 111, A5000_SHEET),
+             (8, 6), 64,  1.695, 768, 23,  6,  100,   1536,   128,  16, 111, A5000_SHEET),
         Card("A100 40GB", "NVIDIA A100-SXM4-40GB",
-             (8, 0), 108, 1.41, 1555, 39,  40, 164,   2048,   256, 64,   16, 312, A100_SHEET),
+             (8, 0), 108, 1.41, 1555, 39,  40, 164,   2048,   64,   16, 312, A100_SHEET),
         Card("A100", "NVIDIA A100-SXM4-80GB",
-             (8, 0), 108, 1.41, 2039, 79,  40, 164,   2048,   256, 64,   16, 312, XLA_SPECS),
+             (8, 0), 108, 1.41, 2039, 79,  40, 164,   2048,   64,   16, 312, XLA_SPECS),
         Card("H100", "NVIDIA H100 80GB HBM3",
-             (9, 0), 132, 1.98, 3352, 79,  50, 228,   2048,   256, 128,  16, 989, XLA_SPECS),
+             (9, 0), 132, 1.98, 3352, 79,  50, 228,   2048,   128,  16, 989, XLA_SPECS),
         Card("H200", "NVIDIA H200",
-             (9, 0), 132, 1.98, 4800, 139, 60, 228,   2048,   256, 128,  16, 989, H200_SHEET),
+             (9, 0), 132, 1.98, 4800, 139, 60, 228,   2048,   128,  16, 989, H200_SHEET),
     )
 }  # fmt: skip
 

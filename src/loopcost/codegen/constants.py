@@ -1,7 +1,8 @@
 """What a card reaches of its rated speeds, and what launching and waiting cost.
 
 `make publish` fits these to the times that other people have reported, and writes them to
-results/model.json with the model's errors. What `ceilings` has measured on a card comes first.
+results/model.json with the model's errors. The host's costs are measured instead, on a card that
+`ceilings` has run on.
 """
 
 import json
@@ -22,6 +23,9 @@ NAMES = {
     "bandwidth_share": "the share of the rated bandwidth",
     "arithmetic_share": "the share of the rated arithmetic",
 }
+OF_THE_HOST = ("call_s", "launch_s", "graph_launch_s", "wait_s")
+"""The constants that a measurement replaces. The others are averages over real kernels, of which
+`ceilings` sees only the best case: an empty kernel, a plain copy, a square product."""
 ANY_LIMIT = "any"
 
 
@@ -47,10 +51,6 @@ class Constants:
     """
     measured: frozenset[str] = frozenset()
     """The names of the constants that were measured on this kind of card, and not fitted."""
-
-    def with_measured(self, card: Card, found: Mapping[str, float]) -> "Constants":
-        measured = as_shares(card, found)
-        return replace(self, **measured, measured=frozenset(measured))
 
 
 def source_of(name: str, constants: Constants) -> str:
@@ -96,9 +96,13 @@ def errors() -> Errors:
     return Errors(**json.loads(shipped.MODEL.read_bytes())["errors"])
 
 
+def measured_on(card: Card) -> dict[str, float]:
+    """Every constant that the published runs measured on this kind of card."""
+    return as_shares(card, json.loads(shipped.CONSTANTS.read_bytes()).get(card.name, {}))
+
+
 @cache
 def for_card(card: Card) -> Constants:
-    """The fitted constants, replaced by any that the published runs measured on this kind of
-    card."""
-    measured = json.loads(shipped.CONSTANTS.read_bytes()).get(card.name, {})
-    return fitted().with_measured(card, measured)
+    """The fitted constants, with the host's costs as measured on this kind of card."""
+    measured = {name: s for name, s in measured_on(card).items() if name in OF_THE_HOST}
+    return replace(fitted(), **measured, measured=frozenset(measured))

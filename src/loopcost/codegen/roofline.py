@@ -15,6 +15,12 @@ from loopcost.codegen.work import Work
 
 WARP, SCHEDULERS = 32, 4
 THREADS_PER_PROGRAM = 4 * WARP
+HALF_INSTRUCTIONS_PER_CYCLE = 64
+"""What a multiprocessor's float16 pipe takes of `HADD2`, `HMUL2` and `HFMA2`.
+
+An A100 or H100 is rated at twice this, for `HFMA2.MMA` goes to a second pipe. The assembler sends
+every other sum of two tiles there, but none that adds one scalar to a tile, as the study's do.
+"""
 LAUNCHES, WAITS, THE_CALL = "launches", "waits for the host", "the call itself"
 MEMORY, ARITHMETIC = "memory traffic", "arithmetic"
 
@@ -102,7 +108,7 @@ def pallas_seconds_by_unit(
     `counts` are the instructions of one thread, read from the kernel's own machine code.
     """
     cycles_per_thread = {
-        "half arithmetic": 2 * counts["half"] / card.half_results_per_cycle,
+        "half arithmetic": counts["half"] / HALF_INSTRUCTIONS_PER_CYCLE,
         "float arithmetic": counts["float"] / card.float_results_per_cycle,
         "conversion": counts["conversion"] / card.conversions_per_cycle,
         "issue": counts["total"] / (SCHEDULERS * WARP),

@@ -14,6 +14,8 @@ from loopcost.measure import autotuning
 from loopcost.measure.privacy import without_paths
 
 PACKAGES = ("jax", "jaxlib", "equinox", "optax", "numpy", "nvidia-cuda-nvcc")
+EDITED = "-edited"
+"""It follows a commit if the code differed from that commit's."""
 RESERVED_SHARE = 0.75
 """The share of a card's memory that JAX's allocator reserves at the start, by default."""
 ALLOCATOR_GROWS = jax.__version_info__ >= (0, 12, 1)
@@ -60,7 +62,7 @@ def describe() -> Machine:
     }
 
 
-def is_setting(variable: str) -> bool:
+def _is_setting(variable: str) -> bool:
     """Whether an environment variable can change a program, or what a call of it costs."""
     if variable.startswith("JAX_"):
         return variable.lower() in jax.config.values and not _CHANGES_NO_PROGRAM.search(
@@ -75,7 +77,7 @@ def environment() -> list[str]:
     found = {
         name: jax.config.values.get(name.lower(), text)
         for name, text in os.environ.items()
-        if is_setting(name) and name != "JAX_ENABLE_X64"
+        if _is_setting(name) and name != "JAX_ENABLE_X64"
     }
     if jax.config.jax_enable_x64:  # A reader's own file may have turned it on.
         found["JAX_ENABLE_X64"] = True
@@ -149,8 +151,8 @@ def commit() -> str | None:
     if not (root / ".git").exists():
         return None
     head = _output("git", "-C", str(root), "rev-parse", "--short", "HEAD")
-    edited = _output("git", "-C", str(root), "status", "--porcelain", "-uno", "src")
-    return head and head + ("-edited" if edited else "")
+    edited = _output("git", "-C", str(root), "status", "--porcelain", "src", "benchmarks")
+    return head and head + (EDITED if edited else "")
 
 
 def free_bytes(args: object = ()) -> int | None:

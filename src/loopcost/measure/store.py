@@ -1,6 +1,6 @@
 """A run on disk: `run.json` says where and how it was made, and `points.jsonl` holds its points.
 
-`verdicts.json` beside them says which points are of today's programs. docs/results.md has the rest.
+docs/results.md describes both.
 """
 
 import json
@@ -17,7 +17,7 @@ from loopcost.measure.records import Kind, Record, Status
 FORMAT, VERSION = "loopcost run", 3
 HARNESS = 1
 """The version of how programs are timed and counted. A point from another version is stale."""
-HEADER, POINTS, VERDICTS = "run.json", "points.jsonl", "verdicts.json"
+HEADER, POINTS = "run.json", "points.jsonl"
 LOCK, LOG = "loopcost.lock", "loopcost.log"
 _AMOUNTS = (
     "trace_s",
@@ -60,11 +60,10 @@ class StoredPoint:
     conditions: dict[str, str | int] = field(default_factory=dict)
     """A card's driver and clocks as the point ended."""
     finished: str | None = None
-    """When it ended, in UTC."""
+    """When it ended, in UTC. Before version 3 it is None, as is `harness`."""
     harness: int | None = None
     source: str | None = None
-    """The fingerprint of its experiment's files. Before version 3 it is None, as are
-    `finished` and `harness`."""
+    """A digest of the code, which runs up to loopcost 0.5 hold. It is kept, and never read."""
 
     @property
     def identity(self) -> Identity:

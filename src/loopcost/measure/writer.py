@@ -13,7 +13,6 @@ from typing import Any
 
 import filelock
 
-from loopcost.measure import verdicts
 from loopcost.measure.files import write_through, write_whole
 from loopcost.measure.privacy import is_a_path, without_home, without_paths
 from loopcost.measure.store import (
@@ -21,7 +20,6 @@ from loopcost.measure.store import (
     HEADER,
     LOCK,
     POINTS,
-    VERDICTS,
     VERSION,
     StoredPoint,
     StoreError,
@@ -35,9 +33,9 @@ from loopcost.measure.store import (
 class MadeOtherwiseError(StoreError):
     """A run cannot be resumed, because its times belong to another machine or other code."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause}. Choose another folder.")
-        self.cause = cause
+    def __init__(self, folder: Path, difference: str) -> None:
+        self.cause = f"{folder} holds a run made otherwise ({difference})"
+        super().__init__(f"{self.cause}. Choose another folder.")
 
 
 def _compact(value: Any) -> Any:
@@ -63,9 +61,7 @@ class Writer:
         if (self.folder / HEADER).exists():
             stored, finished = read_header(self.folder), read_points(self.folder)
             if changes := _obstacles(stored, header):
-                raise MadeOtherwiseError(
-                    f"{self.folder} holds a run made otherwise ({'; '.join(changes)})"
-                )
+                raise MadeOtherwiseError(self.folder, "; ".join(changes))
             header = stored | {"experiments": header["experiments"] | stored["experiments"]}
         else:
             started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -82,8 +78,7 @@ class Writer:
         places = (self.folder / "earlier" / str(number) for number in count(1))
         kept = next(place for place in places if not place.exists())
         kept.mkdir(parents=True)
-        has_verdicts = bool(verdicts.read(self.folder))
-        for name in (POINTS, *[VERDICTS] * has_verdicts, HEADER):
+        for name in (POINTS, HEADER):
             if (self.folder / name).exists():
                 (self.folder / name).rename(kept / name)
         return kept
@@ -93,12 +88,6 @@ class Writer:
         stored = read_points(self.folder)
         lines = [_line(point if old.identity == point.identity else old) for old in stored]
         self._replace(POINTS, b"".join(lines))
-
-    def remember(self, entries: Mapping[str, str]) -> None:
-        """Add to the run's verdicts."""
-        kept = verdicts.read(self.folder)
-        if kept is not None and not entries.items() <= kept.items():
-            self._replace(VERDICTS, verdicts.encode({**kept, **entries}))
 
     def _replace(self, name: str, content: bytes) -> None:
         write_whole({self.folder / name: content})
@@ -114,7 +103,8 @@ class Writer:
 
 
 def _line(point: StoredPoint) -> bytes:
-    fields = {name: value for name, value in vars(point).items() if value != {} or name == "params"}
+    left_out = [name for name in ("conditions", "source") if not getattr(point, name)]
+    fields = {name: value for name, value in vars(point).items() if name not in left_out}
     records = (replace(record, detail=without_paths(record.detail)) for record in point.records)
     fields["records"] = [
         {name: v for name, v in _compact(asdict(record)).items() if v not in (None, "", [], {})}

@@ -62,6 +62,15 @@ def pytest_ignore_collect(collection_path: Path) -> bool:
     return not any(notebook.is_relative_to(collection_path) for notebook in notebooks)
 
 
+def environment_for_notebooks() -> dict[str, str]:
+    """They run on the CPU, and in another folder, where `PYTHONPATH=src` would lead nowhere."""
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    if search_path := variables.get("PYTHONPATH"):
+        entries = (Path(entry).absolute() for entry in search_path.split(os.pathsep))
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, entries))
+    return variables
+
+
 def check(paths: Sequence[Path], options: Sequence[str] = ()) -> int:
     """Run the notebooks, and no other file, under nbval. Returns pytest's exit status."""
     if importlib.util.find_spec("nbval") is None:
@@ -73,10 +82,6 @@ def check(paths: Sequence[Path], options: Sequence[str] = ()) -> int:
     # pytest would otherwise obey a configuration beside them, and import a conftest.py.
     command += ["-c", os.devnull, "--rootdir=.", "--noconftest", "-p", "no:python"]
     command += ["-p", "no:cacheprovider", *options, "."]
-    variables = os.environ | {CHECKING_FROM: str(Path.cwd()), "JAX_PLATFORMS": "cpu"}
+    variables = environment_for_notebooks() | {CHECKING_FROM: str(Path.cwd())}
     variables[TO_CHECK] = json.dumps(list(map(str, notebooks)))
-    # pytest runs in another folder, where a path such as "src" would lead nowhere.
-    if search_path := variables.get("PYTHONPATH"):
-        entries = (Path(entry).absolute() for entry in search_path.split(os.pathsep))
-        variables["PYTHONPATH"] = os.pathsep.join(map(str, entries))
     return subprocess.run(command, cwd=above_all, env=variables).returncode

@@ -18,10 +18,6 @@ def in_folder(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
 
 
-def ours() -> dict[str, Path]:
-    return in_folder(BENCHMARKS) | in_folder(STUDY)
-
-
 def is_ours(file: Path) -> bool:
     return file.parent in (STUDY, BENCHMARKS)
 

@@ -16,6 +16,9 @@ PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
 """The value of JAX_PLATFORMS for each device. Callbacks need the CPU's back end too."""
 FILES = ("kernel", "variant", "loop")
 LISTS, LONGEST_LIST = ("sizes", "unrolls"), 64
+_IN_THREES = {mark: re.compile(rf"\b\d{{1,3}}(?:{mark}\d{{3}})+\b") for mark in ", "}
+_NARROW_SPACE = re.compile(r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3}\b)")
+"""The spaces with which a spreadsheet sets thousands apart. No one types them between two sizes."""
 
 
 def one_of(name: str, value: object, valid: Iterable[str]) -> str:
@@ -25,28 +28,31 @@ def one_of(name: str, value: object, valid: Iterable[str]) -> str:
     return word
 
 
-def _could_be_one_number(name: str, word: str) -> bool:
-    """Whether a word could be one number with commas in it, as "262,144" could.
+def _could_be_one_number(name: str, word: str, is_in_a_list: bool) -> bool:
+    """Whether a word such as "262,144" or "1 024" could be one number with its thousands set apart.
 
     "128,256" is two sizes, for no one asks for 128256.
     """
-    if not re.fullmatch(r"\d{1,3}(,\d{3})+", word):
-        return False
-    parts = word.split(",")
-    are_usual_sizes = all(int(part).bit_count() == 1 for part in parts)
+    parts = re.split("[, ]", word)
+    if any(part.startswith("0") for part in parts) or int("".join(parts)).bit_count() == 1:
+        return True
+    are_powers_of_two = all(int(part).bit_count() == 1 for part in parts)
+    are_alike = len(parts[0]) == len(parts[1])
+    if is_in_a_list or " " in word:  # As in "64 128" and "[100,400]".
+        return not (are_powers_of_two or are_alike)
     # 8,512 and 16,128 are as likely to be one size as two.
-    return not (are_usual_sizes and (name == "unrolls" or len(parts[0]) == 3))
+    return not (are_powers_of_two and (are_alike or name == "unrolls"))
 
 
 def _words(name: str, text: str) -> list[str]:
     """The numbers in text such as "[256, 1024]" or "256 1024", as `papermill -p` gives it."""
-    inside = text.strip().strip("[]()").strip()
-    one_list = inside != text.strip() and " " not in inside
-    for word in re.findall(r"\d+(?:,\d+)+", inside):
-        if ",0" in word or (_could_be_one_number(name, word) and not one_list):
+    inside = _NARROW_SPACE.sub("", text).strip().strip("[]()").strip()
+    is_in_a_list = text.strip().startswith(("[", "(")) and " " not in inside
+    for word in (*_IN_THREES[","].findall(inside), *_IN_THREES[" "].findall(inside)):
+        if _could_be_one_number(name, word, is_in_a_list):
             raise ValueError(
-                f"{name}={text!r} is ambiguous: write {word.replace(',', '')} for one number, or "
-                "put a space after each comma for several"
+                f"{name}={text!r} is ambiguous: write {re.sub('[, ]', '', word)} for one number, "
+                "or put a comma and a space between several"
             )
     return re.findall(r"[^\s,;]+", inside)
 

@@ -38,6 +38,8 @@ class Priority(IntEnum):
     """The ends of the second thread's curves, whose every variant is a transformer to build."""
     MIDDLES = auto()
     """The rest of the four curves."""
+    PROTOCOL = auto()
+    """The first thread's loop, timed as that thread timed it."""
     HALTING = auto()
     CONTROLS = auto()
     MOSAIC = auto()

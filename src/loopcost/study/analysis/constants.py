@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 
-from loopcost.codegen.cards import card_of
 from loopcost.codegen.graphs import FEWEST_IN_A_GRAPH
 from loopcost.measure.records import CONTROL
-from loopcost.measure.store import Run, StoredPoint
+from loopcost.measure.store import StoredPoint, read_runs
 
 
 def _line(times: dict[int, float]) -> tuple[float, float] | None:
@@ -50,11 +50,6 @@ def measured_by(points: Iterable[StoredPoint]) -> dict[str, float]:
     return found
 
 
-def by_card(runs: Iterable[Run]) -> dict[str, dict[str, float]]:
-    """What these runs measured on each kind of card, for `explain` to use."""
-    points: dict[str, list[StoredPoint]] = {}
-    for run in sorted(runs, key=lambda run: run.header["started"]):
-        # A smoke run's arrays are too small to fill a card.
-        if (card := card_of(run.header["machine"]["device"])) and run.header["profile"] != "smoke":
-            points.setdefault(card.name, []).extend(run.points)
-    return {card: measured_by(some) for card, some in points.items()}
+def measured_in(rows: pd.DataFrame) -> dict[str, float]:
+    """The constants that the runs of these rows measured."""
+    return measured_by(point for run in read_runs(*set(rows.folder)) for point in run.points)

@@ -5,12 +5,10 @@ import math
 import re
 
 import pandas as pd
-from scipy.stats import gmean
 
 from loopcost import shipped
 from loopcost.study.analysis import evidence, select
 from loopcost.study.analysis.select import leading, one
-from loopcost.workloads.filters import SIX
 
 CLEAR_GAIN = 1.2
 """How many times as fast a fused loop must be for its size to count as one that gains."""
@@ -36,34 +34,10 @@ def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
 
 def on_each_version() -> pd.DataFrame:
     """The published rows of the experiments on `fuse`, oldest JAX first."""
-    results = evidence.load(*shipped.published_runs(), *shipped.published_runs("versions"))
-    rows = results.query("experiment in ['fusion', 'fuse_sizes'] and platform == 'cpu'")
+    results = evidence.load(*shipped.published_runs("versions")).assign(borrowed=False)
+    rows = select.on_cpus(results).query("experiment in ['fusion', 'fuse_sizes']")
     versions = sorted(set(rows.jax), key=lambda jax: [int(n) for n in re.findall(r"\d+", jax)])
     return pd.concat(leading(rows[rows.jax == jax], "lax.scan") for jax in versions)
-
-
-def in_short(rows: pd.DataFrame) -> dict[str, float]:
-    """The figures that sum up `fuse` on one version of JAX, each a ratio to stock JAX."""
-    loops = beside_stock(rows.query("experiment == 'fusion'")).set_index(["loop", "of"])
-    six = [(build.__name__, "gradient") for build in SIX]
-    sized = rows.query("experiment == 'fuse_sizes' and ratio > 0")
-    fused = sized.query("variant == 'fuse'")
-    many_sensors = fused[fused.loop.str.startswith("kalman, ")].set_index("size").ratio
-    builds = sized.assign(build_s=sized.trace_s + sized.compile_s).query(
-        "loop.str.contains('kalman')"
-    )
-    builds = builds.pivot_table("build_s", "point", "variant")
-    return {
-        "six gradients, geometric mean": gmean(loops.fused[six]),
-        "dynamax's value": loops.fused["dynamax", "value"],
-        "dynamax's gradient": loops.fused["dynamax", "gradient"],
-        "a gradient with no algebra (orbits)": loops.fused["orbits", "gradient"],
-        **{f"Kalman gradient, {n:.0f} states and sensors": r for n, r in many_sensors.items()},
-        "the worst of any loop and size": max(fused.ratio.max(), loops.fused.max()),
-        "compiling with 4 states, median": loops["its compile"].median(),
-        "compiling with 4 states, worst": loops["its compile"].max(),
-        "compiling a Kalman filter of any size, worst": (builds.fuse / builds["lax.scan"]).max(),
-    }
 
 
 def last_size_that_gains(rows: pd.DataFrame, loop: str, of: str) -> int:

@@ -11,21 +11,8 @@ from loopcost.workloads.shapes import SIZES
 
 SHAPE = [*(size for size in SIZES if size not in ("T", "n")), "kernel"]
 """The sizes that a figure keeps apart in panels. The two lengths are its axes."""
-_PLACE = [
-    "sensors",
-    "fit",
-    "variant",
-    "sweep",
-    "change",
-    "device",
-    "loop",
-    "T",
-    "n",
-    "share",
-    "trial",
-    "flag",
-]
-_PLACE += ["experiment", "size", "of"]
+_PLACE = ["experiment", "device", "sweep", "variant", "loop", "T", "n", "size", "sensors", "of"]
+_PLACE += ["fit", "change", "share", "trial", "flag", "graphs", "place"]
 _ERRORS_OWN_WORDS = re.compile(r"^\w+Error(: |$)|RESOURCE_EXHAUSTED: |, context: \[\]")
 """An error's class and code, which a record's status has said already."""
 
@@ -45,23 +32,38 @@ def reported(name: str) -> pd.DataFrame:
     return pd.read_csv(shipped.REPORTED / f"{name}.csv")
 
 
+def on_cpus(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.query("kind == 'measured' and platform == 'cpu'")
+
+
+def on_cards(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.query("kind == 'measured' and platform == 'gpu'")
+
+
 def by_precedence(rows: pd.DataFrame) -> list[pd.DataFrame]:
     """Each run's rows, best first.
 
-    A run must have half as many results as the fullest to come early. Then the reader's own go
-    before the published ones, an accelerator's before a CPU's, and the newer before the older.
+    The reader's own go before the published ones. Of either, a run must have half as many results
+    as the fullest to come early. Then an accelerator's go before a CPU's, and the newer first.
     """
     runs = [run for _, run in rows.groupby("run")]
-    most = max(((run.status == "ok").sum() for run in runs), default=0)
+    worked = (rows.status == "ok").groupby([rows.is_own, rows.run]).sum()
 
     def precedence(run: pd.DataFrame) -> tuple[object, ...]:
-        first, worked = run.iloc[0], (run.status == "ok").sum()
-        is_own = not first.get("borrowed")
-        # What a reader has compiled at their own sizes is wanted, however little it is.
-        is_full_enough = 2 * worked >= most or (is_own and worked > 0 and first.kind == "compiled")
+        first = run.iloc[0]
+        count, most = worked[first.is_own, first.run], worked[first.is_own].max()
+        # Counts that failed for want of a compiler are no finding, as a timing that failed is.
+        is_own = first.is_own and (count > 0 or first.kind == "measured")
         version = [int(number) for number in re.findall(r"\d+", first.jax)[:3]]
         is_accelerator, is_full_profile = first.platform != "cpu", (run.profile == "full").any()
-        return is_full_enough, is_own, is_accelerator, is_full_profile, version, run.when.max()
+        return (
+            is_own,
+            2 * count >= most > 0,
+            is_accelerator,
+            is_full_profile,
+            version,
+            run.when.max(),
+        )
 
     return sorted(runs, key=precedence, reverse=True)
 
@@ -102,20 +104,18 @@ def leading(rows: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
 
 
 def on_each_device(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    """As `leading`, for every accelerator however few its rows, and then for the leading CPU."""
+    """As `leading`, for each of the reader's own devices, and then for the published cards.
+
+    The published CPU is only a stand-in, for what no card has measured.
+    """
     if rows.empty:
         raise NotMeasuredError
+    is_wanted = rows.is_own | (rows.platform != "cpu")
+    rows = rows[is_wanted] if is_wanted.any() else rows
     devices = rows.device.where(rows.platform != "cpu", "")
     runs = [by_precedence(some)[0] for _, some in rows.groupby(devices)]
-    runs.sort(key=lambda run: (run.platform.iloc[0] != "cpu", run.when.max()), reverse=True)
+    runs.sort(key=lambda run: (not run.is_own.any(), run.platform.iloc[0] == "cpu"))
     return _requiring_a_result(pd.concat(_with_ratios(run, baseline) for run in runs), baseline)
-
-
-def in_figures(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that a figure can show: for each sweep, each accelerator's and the leading CPU's."""
-    devices = rows.device.where(rows.platform != "cpu", "")
-    sweeps = rows.groupby([rows.experiment, rows.sweep, devices], dropna=False)
-    return pd.concat([rows[:0], *(by_precedence(some)[0] for _, some in sweeps)])
 
 
 def cases(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -161,15 +161,7 @@ def longest(rows: pd.DataFrame, size: str) -> pd.DataFrame:
     return rows[rows[size] == rows[size][rows.status == "ok"].max()]
 
 
-def in_one_row(modelled: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
-    """Rows for one line of panels: what was reported and predicted for a card, and then each device
-    timed."""
-    card = modelled.device[modelled.kind == "predicted"].iloc[0]
-    kinds = "Reported, and predicted" if (modelled.kind == "reported").any() else "Predicted"
-    first = modelled.assign(device=f"{kinds} for the {card}")
-    how = (
-        timed.reindex(columns=["interpreted"])
-        .interpreted.eq(True)
-        .map({True: "Interpreted", False: "Measured"})
-    )
-    return pd.concat([first, timed.assign(device=how + " on " + timed.device)])
+def with_the_threads(rows: pd.DataFrame, reported: pd.DataFrame) -> pd.DataFrame:
+    """Measured rows, and reported ones that are to be drawn in the panel of the last of those."""
+    last = rows.iloc[-1]
+    return pd.concat([rows, reported.assign(**last[["device", "baseline", *SHAPE[:-1]]])])

@@ -82,17 +82,6 @@ def of_scans(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(found, orient="index")
 
 
-def over_rolled(rows: pd.DataFrame) -> pd.DataFrame:
-    """Our settings, with `over`: the time over that with no `unroll` or `block`."""
-    rows = rows[rows.family.isin([DEFAULT, PLAIN])].sort_values("family")
-    options = rows.reindex(columns=["memory", "hoist", "block"]).astype(object).fillna("")
-    # With ample memory it is lax.scan, which every workload has, and which sorts first.
-    memory = options.memory.mask(rows.family == PLAIN, "ample")
-    rolled = rows.ratio.where((rows.unroll == 1) & (options.block == ""))
-    base = rolled.groupby([rows.workload, memory, options.hoist]).transform("first")
-    return rows.assign(over=rows.ratio / base)[rows.ours]
-
-
 def beyond_our_frontier(rows: pd.DataFrame) -> pd.DataFrame:
     """The rivals' settings that beat all of ours in no more memory, beyond noise.
 
@@ -136,13 +125,6 @@ def of_while_loops(rows: pd.DataFrame) -> pd.DataFrame:
             }
         )
     return pd.DataFrame(found).sort_values(["loop", "bound", "steps"])
-
-
-def waits(results: pd.DataFrame) -> pd.DataFrame:
-    """Compiled rows, with `over`: the waits for the host over Equinox's."""
-    code = leading(results.query("experiment == 'early_stop_code'"))
-    theirs = code.host_waits.where(code.variant == EQUINOX_WHILE)
-    return code.assign(over=code.host_waits / theirs.groupby(code.point).transform("max"))
 
 
 def by_unroll(rows: pd.DataFrame) -> pd.DataFrame:

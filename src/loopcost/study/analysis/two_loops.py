@@ -1,10 +1,8 @@
 """The second thread's model, which has a loop over steps around a loop over layers."""
 
-from contextlib import suppress
-
 import pandas as pd
 
-from loopcost.study.analysis import predictions, select
+from loopcost.study.analysis import predictions, select, threads
 from loopcost.study.analysis.select import MissingError
 from loopcost.workloads import catalogue
 from loopcost.workloads.layered import AUTHORS
@@ -31,34 +29,38 @@ def named(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def timed(results: pd.DataFrame, experiment: str = "transformer") -> pd.DataFrame:
-    """The rows of the model with layers, or of one block if the runs have no other."""
-    rows = results[results.experiment == experiment]
-    rows = rows[rows.sweep != "both written out"]
-    return named(rows[rows.layers > 1] if (rows.layers > 1).any() else rows)
+    """Each run's rows of the model with layers, or of one block if it has no other."""
+    rows = results[(results.experiment == experiment) & (results.sweep != "both written out")]
+    has_layers = rows.layers > 1
+    return named(rows[has_layers | ~has_layers.groupby(rows.run).transform("any")])
 
 
-def predicted(results: pd.DataFrame, card: str, n: int = AUTHORS.n) -> pd.DataFrame:
-    """The predicted rows at the author's sizes.
+def at_the_authors_depth(rows: pd.DataFrame) -> pd.DataFrame:
+    """One point of `timed`, with `held`: the memory over `lax.scan`'s."""
+    rows = rows[(rows.sweep == "depth") & (rows.layers > 1) & (rows.n == AUTHORS.n)]
+    case = select.first_case(select.leading(rows, "lax.scan"))
+    return case.assign(held=case.temp_bytes / select.one(case, variant="lax.scan").temp_bytes)
 
-    `ratio`, `held` and `moved` are over `lax.scan`'s.
-    """
+
+def at_the_largest_batch(results: pd.DataFrame) -> pd.DataFrame:
+    """Each device's rows, with `speed`: the tokens a second over `lax.scan`'s."""
+    rows = select.on_each_device(timed(results, "largest_batch"), "lax.scan")
+    plain = rows.batch.where(rows.variant == "lax.scan").groupby(rows.run).transform("max")
+    return rows.assign(room=rows.batch / plain, speed=rows.batch / plain / rows.ratio)
+
+
+def compiled(results: pd.DataFrame) -> pd.DataFrame:
+    """The counts for an H100, at the author's sizes."""
     code = predictions.layered_code(results)
-    code = code[(code.device == card) & (code.n == n) & code.sweep.isna()]
-    plain = select.one(code, variant="lax.scan")
-    rows = named(predictions.over_plain_scan(code))
-    return rows.assign(
-        held=rows.temp_bytes / plain.temp_bytes, moved=rows.bytes_moved / plain.bytes_moved
-    )
+    return code[(code.device == "H100") & (code.n == AUTHORS.n) & code.sweep.isna()]
 
 
 def against_writing_out(rows: pd.DataFrame) -> pd.DataFrame:
-    """The point that writes out both loops, timed or compiled.
+    """The point that writes out both loops.
 
     `ratio`, `held` and `build` are the time, the memory and the time to compile, over `lax.scan`'s.
     """
     rows = select.leading(rows.query("sweep == 'both written out'"))
-    if rows.kind.iloc[0] == "compiled":
-        rows = predictions.over_plain_scan(rows)
     plain, build_s = select.one(rows, variant="lax.scan"), rows.trace_s + rows.compile_s
     return rows.assign(
         held=rows.temp_bytes / plain.temp_bytes, build=build_s / (plain.trace_s + plain.compile_s)
@@ -73,7 +75,7 @@ def with_both_written_out(rows: pd.DataFrame, results: pd.DataFrame) -> pd.DataF
         build = select.one(both, variant=WRITTEN_OUT).build
     except MissingError:
         return rows
-    label = f"{WRITTEN_OUT}, {build:.1f}× as long to compile"
+    label = f"{WRITTEN_OUT}, {build:.0f}× as long to compile"
     return pd.concat([rows, both.query("variant == @WRITTEN_OUT").assign(variant=label)])
 
 
@@ -86,23 +88,17 @@ def _findings(case: pd.DataFrame) -> dict[str, float]:
 
 def beside_the_thread(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each source of the thread's four findings, and the results that they are from."""
-    thread = predictions.second_thread_ratios()
+    thread = threads.second_ratios()
     # The thread gives the batches that fitted, and memory goes as their inverse.
     reported = _findings(thread.assign(temp_bytes=1 / thread.relative_batch))
-    depths = sorted({*thread.n, AUTHORS.n})
     rows = [{"source": "reported, probably on a TPU", "n": thread.n.iloc[0], **reported}]
-    used = [predicted(results, card, n) for card in ("A100", "H100") for n in depths]
-    with suppress(MissingError):
-        sweep = results.query("experiment == 'transformer' and sweep == 'depth'")
-        sweep = sweep[(sweep.layers == AUTHORS.layers) & sweep.n.isin(depths)]
-        for _, case in select.cases(select.on_each_device(sweep, "lax.scan")):
-            used += [point for _, point in case.groupby("n")]
-    for case in used:
-        first = case.iloc[0]
-        how = "measured on" if first.kind == "measured" else "predicted for the"
-        rows.append({"source": f"{how} {first.device}", "n": first.n, **_findings(case)})
-    findings = pd.DataFrame(rows).dropna(how="all", subset=BESIDE_PLAIN_SCAN)
-    return findings, pd.concat(used)
+    sweep = results.query("experiment == 'transformer' and sweep == 'depth'")
+    sweep = sweep[(sweep.layers == AUTHORS.layers) & sweep.n.isin([*thread.n, AUTHORS.n])]
+    used = select.on_each_device(sweep, "lax.scan")
+    for _, point in used.groupby(["run", "point"], sort=False):
+        first = point.iloc[0]
+        rows.append({"source": f"measured on {first.device}", "n": first.n, **_findings(point)})
+    return pd.DataFrame(rows).dropna(how="all", subset=BESIDE_PLAIN_SCAN), used
 
 
 def causes(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -119,9 +115,3 @@ def causes(results: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         } | {name: _findings(case)[name] for name in BESIDE_PLAIN_SCAN[:2]}
     order = sorted(found, key=lambda change: (change != "none", change.startswith("n="), change))
     return pd.DataFrame.from_dict(found, orient="index").loc[order], rows
-
-
-def for_a_card(results: pd.DataFrame) -> pd.DataFrame:
-    """What is predicted for an H100 at every depth, to draw in one panel with what was reported."""
-    code = predictions.layered_code(results).query("device == 'H100' and sweep.isna()")
-    return named(predictions.over_plain_scan(code))

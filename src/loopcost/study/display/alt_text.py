@@ -34,6 +34,13 @@ def of_tradeoff(data: pd.DataFrame) -> str:
     return _by_panel(f"Points of {y} against {x}.", readings)
 
 
+def of_bars(data: pd.DataFrame) -> str:
+    x, readings = data.columns[3], dict[str, list[str]]()
+    for panel, series, kind, value in data.iloc[:, :4].itertuples(index=False):
+        readings.setdefault(panel, []).append(f"{series} ({kind}), {_number(value)}")
+    return _by_panel(f"Bars of {x} against the way of writing the loop.", readings)
+
+
 def of_agreement(data: pd.DataFrame, band: float) -> str:
     x, y = data.columns[3:5]
     inside = (data[y] / data[x]).between(1 / band, band).sum()

@@ -1,52 +1,31 @@
-"""Where some rows come from, in plain text: their kind, their device, and their code."""
+"""Where some rows come from, in plain text: their kind, device, JAX, date and commit."""
 
 import pandas as pd
 
-from loopcost.study.analysis import evidence
 
-
-def _of_a_run(rows: pd.DataFrame) -> str:
+def _kind_and_device(rows: pd.DataFrame) -> list[str]:
     first = rows.iloc[0]
-    if first.kind == "measured":
-        words = [f"measured on {first.device}"]
-        if first.platform == "cpu":
-            words = ["measured on a CPU", first.device]
-        if "interpreted" in rows and rows.interpreted.eq(True).any():
-            words.append("interpreted")
-        elif rows.backend.notna().any():
-            words.append("through " + " and ".join(rows.backend.dropna().unique()))
-        if first.get("borrowed"):
-            words.append("in a published run")
-    else:
+    if first.kind != "measured":
         *others, last = sorted(set(rows.device))
         compiled = f"compiled for the {', '.join(others) + ' and ' if others else ''}{last}"
-        words = [compiled if first.kind == "compiled" else f"predicted from code {compiled}"]
-    return ", ".join([*words, f"JAX {first.jax}"])
+        return [compiled if first.kind == "compiled" else f"predicted from code {compiled}"]
+    words = [f"measured on {'a CPU, ' if first.platform == 'cpu' else ''}{first.device}"]
+    if "interpreted" in rows and rows.interpreted.eq(True).any():
+        words.append("interpreted")
+    elif rows.backend.fillna("").ne("").all():
+        words.append("through " + " and ".join(rows.backend.unique()))
+    return [*words, "in a published run"] if first.borrowed else words
 
 
-def _age(rows: pd.DataFrame) -> str:
-    """Words for how old these rows are.
-
-    There are none if today's code makes the very same programs.
-    """
-    verdicts, day = evidence.commits_by_verdict(rows), rows.when.max().partition("T")[0]
-
-    def at(commits: set[str]) -> str:
-        named = " and ".join(sorted(filter(None, commits)))
-        return f"at commit {named}" if named else f"on {day}"  # An installed package has no commit.
-
-    if "changed" in verdicts:
-        return f", {at(verdicts['changed'])}, and the program has changed since"
-    if rows.is_the_readers.any():  # A run holds no path, so a reader's file cannot be found again.
-        return f", with the code as it was on {day}"
-    if "outdated" in verdicts:
-        return f", {at(verdicts['outdated'])}, by code that has been edited since"
-    if "unchecked" in verdicts:
-        return f", {at(verdicts['unchecked'])}, not checked against today's code"
-    return ""
+def _when(rows: pd.DataFrame) -> list[str]:
+    """The day of the last point, and each commit. An installed package has no commit."""
+    day, commits = rows.when.max().partition("T")[0], sorted(rows.commit.dropna().unique())
+    return [day, f"commit {' and '.join(commits)}"] if commits else [day]
 
 
-def source(rows: pd.DataFrame, with_its_age: bool = True) -> str:
-    """Words for the kind, device and version of some rows. What a thread reported is left out."""
-    runs = (run for _, run in rows.groupby("run", sort=False))
-    return "; ".join(_of_a_run(run) + (_age(run) if with_its_age else "") for run in runs)
+def source(rows: pd.DataFrame, dated: bool = True) -> str:
+    """Words for each run that the rows are from. What a thread reported is left out."""
+    return "; ".join(
+        ", ".join([*_kind_and_device(run), f"JAX {run.jax.iloc[0]}", *(_when(run) * dated)])
+        for _, run in rows.groupby("run", sort=False)
+    )

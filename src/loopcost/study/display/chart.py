@@ -6,14 +6,15 @@ import io
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import matplotlib as mpl
 import pandas as pd
 import seaborn as sns
 from IPython.display import display
 from matplotlib.figure import Figure
+from PIL import Image
 
+from loopcost import __version__
 from loopcost.measure.statistics import Ratio
 from loopcost.study.display import captions, show
 
@@ -57,7 +58,7 @@ class Chart:
 
     def _markdown(self, caption: str) -> str:
         y = self.data.columns[4]
-        caption = f"{y[0].upper()}{show.plain(y[1:])}. {caption} loopcost {version('loopcost')}."
+        caption = f"{y[0].upper()}{show.plain(y[1:])}. {caption} loopcost {__version__}."
         return show.markdown(self.table, caption) + "\n"
 
     def _heading(self, rows: pd.DataFrame) -> str:
@@ -68,7 +69,7 @@ class Chart:
         titles = " ".join(self.data.panel.unique())
         if all(device in titles for device in rows.device.unique()):
             return ""
-        words = captions.source(rows, with_its_age=False)
+        words = captions.source(rows, dated=False)
         return words[0].upper() + words[1:]
 
     def _figure(self, is_narrow: bool, heading: str) -> Figure:
@@ -80,8 +81,10 @@ class Chart:
 
     def _saved(self, figure: Figure, form: str) -> bytes:
         file = io.BytesIO()
-        unstamped: dict[str, str | None] = {"Date": None} if form == "svg" else {"Software": None}
-        figure.savefig(file, format=form, dpi=140, metadata=unstamped)
+        figure.savefig(file, format=form, dpi=140, metadata={"Date": None})
+        if form == "png":  # A palette holds all of a chart's colours, in a third of the bytes.
+            image, file = Image.open(file).convert("RGB"), io.BytesIO()
+            image.quantize(method=Image.Quantize.MAXCOVERAGE).save(file, "png", optimize=True)
         return file.getvalue()
 
     def publish(
@@ -92,7 +95,8 @@ class Chart:
             caption += " Diamonds are reported in the thread."
         caption += f" {show.provenance(rows)}"
         heading = self._heading(rows)
-        data = self.data.assign(source=heading) if heading else self.data
+        sources = self.data.kind.map({"reported": "Reported in the thread"}).fillna(heading)
+        data = self.data.assign(source=sources.to_numpy()) if heading else self.data
         csv = data.to_csv(index=False, float_format=_in_a_csv, lineterminator="\n")
         with mpl.rc_context(STYLE):
             figure, narrow = self._figure(False, heading), self._figure(True, heading)

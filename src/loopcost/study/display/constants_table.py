@@ -4,8 +4,8 @@ import pandas as pd
 
 from loopcost.codegen import constants
 from loopcost.codegen.cards import card_of
-from loopcost.measure import store
-from loopcost.study.analysis.constants import measured_by
+from loopcost.study.analysis import select
+from loopcost.study.analysis.constants import measured_in
 
 
 def fitted_and_measured(results: pd.DataFrame) -> pd.DataFrame:
@@ -25,8 +25,7 @@ def fitted_and_measured(results: pd.DataFrame) -> pd.DataFrame:
     on_gpus = results.query("experiment == 'ceilings' and platform == 'gpu'")
     for device, rows in on_gpus.groupby("device"):
         if card := card_of(str(device)):
-            points = [point for run in store.read_runs(*set(rows.folder)) for point in run.points]
-            found = constants.as_shares(card, measured_by(points))
+            found = constants.as_shares(card, measured_in(select.by_precedence(rows)[0]))
             table[f"measured on {device}"] = [
                 constants.written(name, found[name]) if name in found else None
                 for name in constants.NAMES

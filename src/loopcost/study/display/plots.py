@@ -19,6 +19,7 @@ from loopcost.study.analysis.two_loops import ON_THE_STEP
 from loopcost.study.display import alt_text
 from loopcost.study.display.chart import SMALLEST_FONT_PT, Chart
 from loopcost.workloads.catalogue import (
+    BLACK,
     BLUE,
     FAMILIES,
     GREEN,
@@ -33,6 +34,8 @@ from loopcost.workloads.catalogue import (
 COLOURS = {label: family.colour for label, family in FAMILIES.items()}
 COLOURS |= {"fori_loop": VERMILION, "loopcost fori_loop": BLUE, "float32 scalar": GREEN}
 COLOURS |= {ON_THE_STEP: COLOURS["jax.checkpoint"], YOURS: YOUR_COLOUR, "fuse": BLUE}
+COLOURS |= {"fori_loop, timed": ORANGE, "fori_loop in the thread": BLACK}
+COLOURS |= {"fori_loop, predicted again": GREEN, "transformer": BLUE}
 COLOURS |= {"copy": GREY, "lax.scan unroll=2": FAMILIES["two-level scan"].colour}
 KINDS: dict[str, dict[str, object]] = {
     "measured": {"linestyle": "-", "marker": "o"},
@@ -231,6 +234,34 @@ def tradeoff(rows: pd.DataFrame, labelled: list[str], width: float = 7.2) -> Cha
     return Chart(partial(_draw_tradeoff, data, labelled, width), data, alt_text.of_tradeoff(data))
 
 
+def _draw_bars(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
+    x = data.columns[3]
+    titles, cases = zip(*data.groupby("panel", sort=False), strict=True)
+    figure, axes = _panels(list(titles), width, 3.9 if is_narrow else 3.5, is_narrow)
+    palette = _palette(data.series)
+    for ax, case in zip(axes, cases, strict=True):
+        bars = case[case.kind == "measured"].sort_values(x, ascending=False).set_index("series")
+        names = bars.index.map(partial(textwrap.fill, width=LABEL_COLUMNS[is_narrow] + 4))
+        labels = names + bars.batch.map("\nbatch {:.0f}".format)
+        ax.barh(labels, bars[x], 0.6, color=bars.index.map(palette), alpha=0.45)
+        for place, value in enumerate(bars[x]):
+            ax.annotate(f"{value:.2f}", (0, place), (5, 0), "data", "offset points", va="center")
+        marks = case[case.kind == "reported"].set_index("series")[x].reindex(bars.index)
+        ax.plot(marks, labels, mec="black")[0].set(**KINDS["reported"])
+        ax.set(xlabel=x, xlim=(0, 1.08 * case[x].max()))
+        ax.grid(axis="y", visible=False)
+    return figure
+
+
+def throughput(rows: pd.DataFrame, width: float = 6.4) -> Chart:
+    """A bar for each variant's `speed` at its own batch, with a panel for each device."""
+    rows = _drawable(rows, "speed")
+    panels = rows.device if rows.device.nunique() > 1 else ""
+    places = {"panel": panels, "series": rows.variant, "kind": rows.kind}
+    data = pd.DataFrame(places | {"tokens a second / lax.scan": rows.speed, "batch": rows.batch})
+    return Chart(partial(_draw_bars, data, width), data, alt_text.of_bars(data))
+
+
 def _draw_agreement(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
     x, y = data.columns[3:5]
     figure, (ax,) = _panels([""], width, 4.2, is_narrow)
@@ -238,19 +269,19 @@ def _draw_agreement(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure
     ax.fill_between(ends, ends / BAND, BAND * ends, color="#e6e6e6", lw=0, zorder=1)
     ax.plot(ends, ends, color="#999999", lw=0.8, zorder=1)
     palette = _palette(data.series)
-    sns.scatterplot(data, x=x, y=y, hue="series", style="series", palette=palette, s=36, ax=ax)
+    sns.scatterplot(data, x=x, y=y, hue="series", style="series", palette=palette, s=54, ax=ax)
     ax.set(xlim=ends, ylim=ends)
     _log_axes(ax, x, y)
     if is_narrow:
         ax.xaxis.set_major_locator(ticker.LogLocator(numticks=4))
-    ax.legend(title="limited by", loc="upper left", fontsize=SMALLEST_FONT_PT, frameon=False)
+    ax.legend(loc="upper left", fontsize=SMALLEST_FONT_PT, frameon=False)
     return figure
 
 
-def agreement(rows: pd.DataFrame, width: float = 6.4) -> Chart:
-    """Predicted against reported time, with a band for a factor of 2."""
-    places = {"panel": "", "series": rows.limit, "kind": "predicted"}
-    times = {"reported ms": 1e3 * rows.seconds, "predicted ms": 1e3 * rows.predicted_s}
-    about = {"card": rows.card, "program": rows.variant, "url": rows.url}
+def agreement(rows: pd.DataFrame, by: pd.Series, against: str, width: float = 6.4) -> Chart:
+    """Predicted against "reported" or "measured" time, with a band for a factor of 2."""
+    places = {"panel": "", "series": by, "kind": "predicted"}
+    times = {f"{against} ms": 1e3 * rows.seconds, "predicted ms": 1e3 * rows.predicted_s}
+    about = {name: rows[name] for name in ("card", "variant", "url") if name in rows}
     data = pd.DataFrame(places | times | about)
     return Chart(partial(_draw_agreement, data, width), data, alt_text.of_agreement(data, BAND))

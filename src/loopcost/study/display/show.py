@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 from tabulate import tabulate
 
+from loopcost.codegen.cards import card_of
 from loopcost.measure import machine
 from loopcost.measure.statistics import Ratio
 from loopcost.measure.units import format_bytes, format_seconds
@@ -26,6 +27,15 @@ from loopcost.study.display import captions, imports
 
 def source(rows: pd.DataFrame) -> str:
     return plain(captions.source(rows))
+
+
+def device(rows: pd.DataFrame) -> str:
+    """A short name for the device of some measured rows, to follow "on"."""
+    first = rows.iloc[0]
+    if first.platform == "cpu":
+        return "a CPU, interpreted" if first.get("interpreted") is True else "a CPU"
+    card = card_of(first.device)
+    return f"the {card.name}" if card else plain(first.device)
 
 
 def told(row: pd.Series) -> str:
@@ -62,6 +72,18 @@ def check(holds: object, found: str) -> None:
         text(found)
     else:
         text(f"**Not so in this run.** {found}", contradicts=True)
+
+
+def check_each_device(
+    rows: pd.DataFrame, finding: Callable[[pd.DataFrame], tuple[object, str]]
+) -> None:
+    """`check` a claim about GPUs on each device. A CPU's figures are given, and deny nothing."""
+    for _, own in rows.groupby("device", sort=False):
+        try:
+            holds, found = finding(case := select.first_case(own))
+            check(holds or case.platform.iloc[0] == "cpu", f"On {device(case)}, {found}")
+        except MissingError as error:
+            text(notice(error))
 
 
 def check_quietly(holds: object, found: str) -> None:

@@ -9,9 +9,7 @@ from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
 from loopcost.workloads import recurrent, small, transformer
-from loopcost.workloads.catalogue import (
-    step_of,
-)
+from loopcost.workloads.catalogue import step_of
 from loopcost.workloads.loop import Loop
 
 GPU_PART = 7

@@ -7,9 +7,7 @@ from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Timings, _stopping
 from loopcost.study.experiments._stopping import RIVALS, SHARES, ours
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    UNDER_COND,
-)
+from loopcost.workloads.catalogue import UNDER_COND
 
 BOUNDS = {"adaptive ODE": 10_000, "fixed point": 2000}
 

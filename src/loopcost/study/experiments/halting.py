@@ -8,9 +8,7 @@ from loopcost.study.experiments import Timings, _stopping
 from loopcost.study.experiments._stopping import RIVALS, SHARES, ours
 from loopcost.study.experiments._transformers import depths, one_block_size
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    EQUINOX_WHILE,
-)
+from loopcost.workloads.catalogue import EQUINOX_WHILE
 
 BOUND = 100
 

@@ -12,11 +12,7 @@ from loopcost.study.experiments import Job, Jobs
 from loopcost.study.experiments._stopping import RIVALS, ours
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import halting, transformer
-from loopcost.workloads.catalogue import (
-    EQUINOX_WHILE,
-    WHILE,
-    step_of,
-)
+from loopcost.workloads.catalogue import EQUINOX_WHILE, WHILE, step_of
 
 SHAPE = transformer.Shape(n=8, width=32, length=16, batch=32)
 SCORED = 20

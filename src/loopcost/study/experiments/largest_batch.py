@@ -1,5 +1,6 @@
 """The largest batch that each strategy can train in one memory budget, and its speed there."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,9 @@ from loopcost.workloads.catalogue import (
 )
 from loopcost.workloads.shapes import Shape
 
+FULL_ENOUGH = 0.95
+"""The share of the budget at which the search ends, with no build to show that more won't fit."""
+
 
 def points(plan: Plan) -> Iterator[Point]:
     if plan.profile == "smoke":
@@ -45,23 +49,33 @@ def points(plan: Plan) -> Iterator[Point]:
         variants = [PLAIN, EQUINOX, PYTHON, STOCK, PYTHON_AND_LAYER, WITH_SCAN]
     budget = (plan.device_bytes or 0) // 4 if plan.gpu else budget
     params = {"n": n, **size, "budget_bytes": budget, "variants": variants}
-    yield Point(params, Priority.LARGEST_BATCH if plan.gpu else Priority.MAIN, side_by_side=True)
+    point = Point(params, Priority.LARGEST_BATCH if plan.gpu else Priority.MAIN, side_by_side=True)
+    # On a card each batch that is tried takes a long build, so each strategy is stored by itself.
+    yield from point.in_parts(1 if plan.gpu else None)
 
 
 def largest(bytes_for: Callable[[int], int], budget: int, guess: int) -> int:
-    """The largest batch within `budget`, to within 5%, in few compiles: memory is nearly linear."""
-    fits, too_big = 0, None
-    while too_big is None or too_big > max(fits + 1, fits * 1.05):
+    """A batch that nearly fills `budget`, or else the largest within it, in few compiles.
+
+    Memory is nearly linear in the batch, so each guess is on the line through the last two.
+    """
+    fits, too_big, last = 0, math.inf, (0, 0)
+    while too_big > fits + 1:
         size = bytes_for(guess)
+        if FULL_ENOUGH * budget <= size <= budget:
+            return guess
         fits, too_big = (guess, too_big) if size <= budget else (fits, guess)
-        guess = max(int(guess * budget / size), fits + 1, int(fits * 1.05))
-        guess = guess if too_big is None else min(guess, too_big - 1)
+        slope, last = (size - last[1]) / (guess - last[0]), (guess, size)
+        on_the_line = guess + (budget - size) / slope if slope > 0 else 2 * guess
+        guess = int(min(max(on_the_line, fits + 1), too_big - 1))
     if not fits:
         raise MemoryError(f"one sequence needs more than {budget:,} bytes")
     return fits
 
 
-def work(plan: Plan, budget_bytes: int, variants: list[Variant], **size: Any) -> Staged:
+def work(
+    plan: Plan, budget_bytes: int, variants: list[Variant], part: int = 0, **size: Any
+) -> Staged:
     shape = Shape(**size)
     loop = training(replace(shape, batch=1))
     check = AgreesWithFirst(shape.dtype, view=transformer.loss_and_gradient)

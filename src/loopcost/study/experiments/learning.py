@@ -19,9 +19,7 @@ from loopcost.study.experiments._transformers import (
 )
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads import transformer
-from loopcost.workloads.catalogue import (
-    step_of,
-)
+from loopcost.workloads.catalogue import step_of
 
 SHAPE = transformer.Shape(n=3, width=32, length=16, batch=32)
 """A model of 3 recurrent steps, small enough to train in seconds."""

@@ -13,14 +13,7 @@ from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Job, Jobs, _compiled
 from loopcost.study.experiments._scans import workload
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    DEFAULT,
-    PLAIN,
-    STOCK,
-    having,
-    strategy,
-    unrolled,
-)
+from loopcost.workloads.catalogue import DEFAULT, PLAIN, STOCK, having, strategy, unrolled
 
 
 def points(plan: Plan) -> Iterator[Point]:

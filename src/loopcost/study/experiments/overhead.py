@@ -9,12 +9,7 @@ from loopcost.study.experiments import Timings
 from loopcost.study.experiments._scans import GPU_PART, scans, workload
 from loopcost.study.experiments._transformers import one_block_size
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    EQUINOX,
-    PYTHON,
-    STOCK,
-    having,
-)
+from loopcost.workloads.catalogue import EQUINOX, PYTHON, STOCK, having
 
 LADDER = {
     PYTHON: "",

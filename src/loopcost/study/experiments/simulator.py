@@ -11,10 +11,7 @@ from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
 from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    STOCK,
-    strategy,
-)
+from loopcost.workloads.catalogue import STOCK, strategy
 from loopcost.workloads.recurrent import random_array
 from loopcost.workloads.small import simulate
 

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from loopcost.study.experiments import Timings
 from loopcost.study.experiments._scans import scans, workload
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    PLAIN,
-    unrolled,
-)
+from loopcost.workloads.catalogue import PLAIN, unrolled
 
 LENGTHS = {
     "scalar_map": (2500, 10_000, 40_000),

@@ -117,7 +117,8 @@ def points(plan: Plan) -> Iterator[Point]:
         size = T if plan.gpu else sizes[0]
         yield point("mosaic", size, MAIN_CONTROLS, Priority.MOSAIC, backend="Mosaic GPU")
     for size in reversed(sizes if plan.gpu else moderate):
-        yield point("protocol", size, BOTH_LOOPS, Priority.MAIN, batch=batch(size, 9))
+        priority = Priority.PROTOCOL if plan.gpu else Priority.MAIN
+        yield point("protocol", size, BOTH_LOOPS, priority, batch=batch(size, 9))
     if plan.full:
         yield point("overflow", sizes[-1], [SCALAR], Priority.REST, dtype="float16", batch=1)
         for other in ("float16", "bfloat16", "float32"):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -15,31 +14,27 @@ from pathlib import Path
 import nbformat
 
 from loopcost import shipped
-from loopcost.measure import builds, store, verdicts
+from loopcost.measure import builds, store
 from loopcost.measure.files import write_whole
 from loopcost.measure.privacy import without_home
+from loopcost.study import checking
 from loopcost.study.report import page
 
 MANIFEST = ".loopcost-report.json"
 """The digests of the files that the last report wrote."""
 
 
-def _papermill(file: Path, parameters: Mapping[str, object]) -> None:
+def papermill(file: Path, parameters: Mapping[str, object]) -> None:
     # papermill reads braces in a path as a template, so it is given bare names.
     command = [sys.executable, "-m", "papermill", "--no-progress-bar", file.name, file.name]
     if parameters:
         command += ["--parameters_yaml", json.dumps(parameters, ensure_ascii=False)]
-    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    env = checking.environment_for_notebooks()
     done = subprocess.run(command, capture_output=True, text=True, cwd=file.parent, env=env)
     if done.returncode:
         raise ValueError(f"{file.name} failed: {done.stderr.strip().splitlines()[-1]}")
     # A warning names the file that it came from, and readers send us their reports.
     file.write_text(without_home(file.read_text("utf-8")), "utf-8")
-
-
-def execute_whole(name: str, folder: Path) -> None:
-    """Write a notebook to `folder` with every cell run. It times a race, so it must run alone."""
-    _papermill(shutil.copyfile(shipped.NOTEBOOKS / f"{name}.ipynb", folder / f"{name}.ipynb"), {})
 
 
 def _execute_on_runs(folder: Path, runs: Sequence[str], name: str) -> str:
@@ -54,7 +49,7 @@ def _execute_on_runs(folder: Path, runs: Sequence[str], name: str) -> str:
         nbformat.v4.new_raw_cell(id=cell.id) if cell.id in live else cell for cell in notebook.cells
     ]
     nbformat.write(notebook, file)
-    _papermill(file, {"runs": runs})
+    papermill(file, {"runs": runs})
     notebook = nbformat.read(file, 4)
     notebook.cells = [live.get(cell.id, cell) for cell in notebook.cells]
     nbformat.write(notebook, file)
@@ -84,29 +79,23 @@ def require_ours(out: Path, figures: Sequence[str] = ()) -> None:
             )
 
 
-def _copied(runs: Sequence[store.Run], kept: Sequence[Mapping[str, str]], to: Path) -> list[str]:
+def _copied(runs: Sequence[store.Run], to: Path) -> list[str]:
     """A notebook shows its parameters, so it is given copies of the runs, by relative paths."""
     names = [f"runs/{run.name.strip('/')}" for run in runs]
-    for name, run, entries in zip(names, runs, kept, strict=True):
+    for name, run in zip(names, runs, strict=True):
         (to / name).mkdir(parents=True, exist_ok=True)
         for file in (store.HEADER, store.POINTS):
             if (run.folder / file).exists():
                 shutil.copyfile(run.folder / file, to / name / file)
-        (to / name / store.VERDICTS).write_bytes(verdicts.encode(entries))
     return names
 
 
-def report(
-    runs: Sequence[store.Run],
-    verdicts_of_runs: Sequence[Mapping[str, str]],
-    out: Path,
-    progress: Callable[[str], None],
-) -> Path:
+def report(runs: Sequence[store.Run], out: Path, progress: Callable[[str], None]) -> Path:
     """Write `out/index.html`, with its notebooks and figures. With no runs, of the published."""
     require_ours(out)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
-        folders = _copied(runs, verdicts_of_runs, Path(name))
+        folders = _copied(runs, Path(name))
         with ThreadPoolExecutor(builds.builders()) as pool:
             for file in pool.map(partial(_execute_on_runs, Path(name), folders), page.CHAPTERS):
                 progress(f"executed {file}")

@@ -1,1 +1,1 @@
-"""The side that runs: it measures points into a folder, and checks stored ones against the code."""
+"""The side that runs: it measures points into a folder. `runner.measure` tells the whole story."""

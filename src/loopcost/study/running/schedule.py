@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -9,9 +10,13 @@ from typing import NamedTuple
 from loopcost.measure.privacy import is_a_path
 from loopcost.measure.records import describe_error
 from loopcost.measure.store import Identity, name_of, point_key
-from loopcost.study import experiment_files, experiments, fingerprint, user_file
+from loopcost.study import experiment_files, experiments, user_file
 from loopcost.study.experiments import Work
 from loopcost.study.plan import Plan, Point
+
+TAKES_A_FUNCTION = {"own_kernel": "kernel", "own_loop": "loop", "transformer": "variant"}
+"""The experiments of ours that take a reader's function, and the parameter that names it."""
+MOST_BUILT_AHEAD = 16
 
 
 class Task(NamedTuple):
@@ -40,9 +45,7 @@ class Task(NamedTuple):
 
 def is_the_readers(file: Path, plan: Plan) -> bool:
     """Whether an experiment's programs come, even in part, from a file that is not ours."""
-    return not experiment_files.is_ours(file) or bool(
-        fingerprint.readers_function(file, plan.files)
-    )
+    return not experiment_files.is_ours(file) or TAKES_A_FUNCTION.get(file.stem) in plan.files
 
 
 def _module(file: Path) -> ModuleType:
@@ -87,3 +90,9 @@ def schedule(only: Iterable[str | Path], plan: Plan, headline: bool = False) -> 
                 task = Task(str(file), point)
                 ranked.setdefault(task.identity, (rank, task))
     return [task for _, task in sorted(ranked.values(), key=lambda item: item[0])]
+
+
+def built_with(task: Task, later: Sequence[Task]) -> list[Task]:
+    """The points to build ahead. Those in between that are built alone are passed over."""
+    same_rank = takewhile(lambda other: other.point.priority == task.point.priority, later)
+    return [t for t in same_rank if task.point.can_be_built_with(t.point)][:MOST_BUILT_AHEAD]

@@ -52,11 +52,10 @@ class Supervisor:
         parameters: Parameters,
         log: Path | None = None,
         deadline: float = math.inf,
-        variables: Mapping[str, str] = os.environ,
         own_experiments: Sequence[Path] = (),
     ) -> None:
         self.parameters, self.log, self.deadline = parameters, log, deadline
-        self.variables, self.own_experiments = variables, own_experiments
+        self.own_experiments = own_experiments
         self.child: Child[Request, Reply] | None = None
         self.serving: tuple[Mapping[str, str], int] | None = None
         self.description: Description | None = None
@@ -88,7 +87,7 @@ class Supervisor:
         if self.child and self.serving == (env, repeat):
             return self.child
         self.close()
-        variables = environment.of_worker(self.parameters.device, env, self.variables)
+        variables = environment.of_worker(self.parameters.device, env, os.environ)
         first = user_file.importing(self.parameters.files.values(), self.own_experiments)
         self.child, self.serving = Child(worker.__name__, variables, self.log, first), (env, repeat)
         self.child.send(Describe())

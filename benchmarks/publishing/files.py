@@ -2,8 +2,8 @@
 
 import json
 import re
+import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import nbformat
@@ -12,8 +12,9 @@ import pandas as pd
 from loopcost import shipped
 from loopcost.measure import store
 from loopcost.measure.files import write_whole
-from loopcost.study.analysis import constants, evidence, predictions, real_cards
-from loopcost.study.report import benchmarks, build, page
+from loopcost.study.analysis import evidence
+from loopcost.study.report import build, page
+from publishing import benchmarks_page, blind_predictions, fitting
 
 _QUOTED = re.compile(r"(?<=<!-- )(\S+) -->\n.*?(?=<!-- /\1 -->)", re.DOTALL)
 
@@ -44,7 +45,7 @@ def derived_files(root: Path) -> dict[Path, bytes]:
         for path in (root / "README.md", root / "docs" / "recipes.md")
     }
     texts[root / "docs" / "index.html"] = rendered.html
-    texts[root / "docs" / "benchmarks.md"] = benchmarks.page(results)
+    texts[root / "docs" / "benchmarks.md"] = benchmarks_page.page(results)
     files = {path: text.encode() for path, text in texts.items()}
     return files | {root / "figures" / name: png for name, png in rendered.figures.items()}
 
@@ -61,17 +62,17 @@ def _as_csv(rows: pd.DataFrame) -> bytes:
 
 def _write_what_the_models_use() -> None:
     runs = store.read_runs(*shipped.published_runs())
-    counted = real_cards.with_counts(runs)
-    left_out = real_cards.left_out(counted)
+    counted = fitting.with_counts(runs)
+    left_out = fitting.left_out(counted)
     write_whole(
         {
-            shipped.CONSTANTS: _as_json(constants.by_card(runs)),
-            shipped.MODEL: _as_json(real_cards.model(counted, left_out)),
+            shipped.CONSTANTS: _as_json(fitting.by_card(runs)),
+            shipped.MODEL: _as_json(fitting.model(counted, left_out)),
             shipped.LEFT_OUT: _as_csv(left_out),
         }
     )
     # Only now may results be loaded, for that prices their kernels with these constants.
-    write_whole({shipped.PREDICTIONS: _as_csv(predictions.kept_blind(evidence.load()))})
+    write_whole({shipped.PREDICTIONS: _as_csv(blind_predictions.kept_blind(evidence.load()))})
 
 
 def _without_traces_of_the_run(notebook: Path) -> str:
@@ -102,12 +103,14 @@ def require_true_prose(notebooks: Path) -> None:
         )
 
 
-def publish(progress: Callable[[str], None]) -> None:
+def publish() -> None:
     _write_what_the_models_use()
     with tempfile.TemporaryDirectory() as name:
         for chapter in [*page.CHAPTERS, "your_loop"]:
-            build.execute_whole(chapter, Path(name))
-            progress(f"executed {chapter}.ipynb")
+            # A chapter times a race, so it runs alone.
+            file = f"{chapter}.ipynb"
+            build.papermill(shutil.copyfile(shipped.NOTEBOOKS / file, Path(name) / file), {})
+            print(f"executed {file}")
         require_true_prose(Path(name))
         write_whole(
             {

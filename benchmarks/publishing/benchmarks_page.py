@@ -9,51 +9,21 @@ from scipy.stats import gmean
 
 from loopcost import shipped
 from loopcost.codegen import constants
-from loopcost.measure import store, table
+from loopcost.measure import store
 from loopcost.measure.comparison import Thresholds
 from loopcost.measure.units import format_bytes, format_seconds
 from loopcost.study.analysis import fusing, real_cards, standings, stored
-from loopcost.study.analysis.select import MissingError, NotMeasuredError, leading, one
+from loopcost.study.analysis.select import MissingError, on_cards, on_cpus, one
 from loopcost.study.display import constants_table
 from loopcost.study.display.show import markdown, notice, plain, source, told
+from publishing import fitting, summaries
+from publishing.summaries import rows_of
 
 INTRODUCTION = """# Benchmarks
 
 `make publish` generates this page from `results/`. `loopcost measure --profile full --only NAME`
 measures an experiment again. For one in [`benchmarks/`](../benchmarks), give its file as the name.
 [The report](index.html) explains the method."""
-
-
-def _of(results: pd.DataFrame, experiment: str, baseline: str | None = None) -> pd.DataFrame:
-    return leading(results[results.experiment == experiment], baseline)
-
-
-def _limits(results: pd.DataFrame) -> pd.DataFrame:
-    rows = _of(results, "memory_limit").query("family == 'loopcost.scan'")
-    return rows.assign(used=rows.temp_bytes / rows.limit_bytes)
-
-
-def _picks(results: pd.DataFrame) -> pd.DataFrame:
-    found = []
-    rows = _of(results, "tuning")
-    for _, point in rows.groupby("point", sort=False):
-        for _, advice in point[point.variant.str.startswith("advice, ")].iterrows():
-            timed = point[(point.ratio > 0) & (point.temp_bytes <= advice.limit_bytes)]
-            best = timed.variant[timed.ratio.idxmin()] if len(timed) else None
-            pick = table.against(point, best or "").query("variant == @advice.pick")
-            found.append(
-                {"step": advice.loop, "limit": format_bytes(advice.limit_bytes)}
-                | {"budget": advice.budget if advice.is_timed else 0, "compiles": advice.tried}
-                | {
-                    "seconds": advice.elapsed_s,
-                    "held / limit": advice.temp_bytes / advice.limit_bytes,
-                }
-                | {"pick": advice.pick, "best that fits": best}
-                | {"pick / best": pick.ratio.item() if len(pick) else np.nan}
-            )
-    if not found:
-        raise NotMeasuredError
-    return pd.DataFrame(found)
 
 
 SIX_ROWS = ["RNN of 32", "RNN of 256", "ODE", *(f"transformer, n={n}" for n in (3, 12, 48))]
@@ -66,9 +36,12 @@ def _figures(found: list[tuple[str, float]], caption: str) -> str:
 
 def of_scan(results: pd.DataFrame) -> Iterator[str]:
     """`scan`"""
-    rows, limits = standings.scan_benchmark(results), _limits(results)
-    gru, tracing = _of(results, "loop_code"), _of(results, "build_time").query("sweep == 'tracing'")
-    ours, found = standings.over_rolled(rows), standings.of_scans(rows)
+    rows, limits = standings.scan_benchmark(results), summaries.limits(results)
+    gru, tracing = (
+        rows_of(results, "loop_code"),
+        rows_of(results, "build_time").query("sweep == 'tracing'"),
+    )
+    ours, found = summaries.over_rolled(rows), standings.of_scans(rows)
 
     def hoisted(rows: pd.DataFrame, loop: str, column: str) -> float:
         names = "loopcost.scan hoist=True", "lax.scan"
@@ -116,7 +89,7 @@ def of_scan(results: pd.DataFrame) -> Iterator[str]:
 
 def of_while_loop(results: pd.DataFrame) -> Iterator[str]:
     """`while_loop`: `early_stop`, `halting` and `early_stop_code`"""
-    rows, waits = standings.while_benchmark(results), standings.waits(results)
+    rows, waits = standings.while_benchmark(on_cpus(results)), summaries.waits(results)
     found = standings.of_while_loops(rows)
     figures = [
         ("worst time over the rival's, by default", found.time.max()),
@@ -134,6 +107,8 @@ def of_while_loop(results: pd.DataFrame) -> Iterator[str]:
         "twice our memory."
     )
     yield markdown(found, f"Our time over the rival's, {source(rows)}.")
+    on_a_card = standings.while_benchmark(on_cards(results))
+    yield markdown(standings.of_while_loops(on_a_card), f"The same, {source(on_a_card)}.")
     counts = waits.pivot_table("host_waits", ["loop", "share"], "variant").reset_index()
     yield markdown(
         counts,
@@ -166,7 +141,7 @@ def settings(results: pd.DataFrame) -> Iterator[str]:
 
 def limits(results: pd.DataFrame) -> Iterator[str]:
     """The memory limit: `memory_limit`"""
-    rows = _limits(results)
+    rows = summaries.limits(results)
     shown = rows[["device", "loop", "share", "used", "passes", "detail"]]
     yield markdown(
         shown,
@@ -177,7 +152,7 @@ def limits(results: pd.DataFrame) -> Iterator[str]:
 
 def builds(results: pd.DataFrame) -> Iterator[str]:
     """Tracing and compiling: `build_time`"""
-    rows = _of(results, "build_time")
+    rows = rows_of(results, "build_time")
     seconds = rows.pivot_table("seconds", ["loop", "n"], "family").reset_index()
     yield markdown(
         seconds, f"Median seconds, {source(rows)}. The rows that have `lax.scan` are only traced."
@@ -186,7 +161,7 @@ def builds(results: pd.DataFrame) -> Iterator[str]:
 
 def tune(results: pd.DataFrame) -> Iterator[str]:
     """`tune`'s picks: `tuning`"""
-    picks = _picks(results)
+    picks = summaries.picks(results)
     summary = picks.groupby("budget").agg(
         **{"most compiles": ("compiles", "max"), "most held / limit": ("held / limit", "max")},
         **{"refused": ("pick", lambda picked: picked.isna().sum())},
@@ -195,7 +170,7 @@ def tune(results: pd.DataFrame) -> Iterator[str]:
     yield markdown(
         summary.reset_index(),
         "The pick's time over that of the best that fits, among every candidate timed afresh in "
-        f"one run, {source(_of(results, 'tuning'))}.",
+        f"one run, {source(rows_of(results, 'tuning'))}.",
     )
     yield markdown(
         picks,
@@ -207,7 +182,7 @@ def tune(results: pd.DataFrame) -> Iterator[str]:
 def fuse(results: pd.DataFrame) -> Iterator[str]:
     """`fuse`: `fusion` and `fuse_sizes`"""
     rows = fusing.on_each_version()
-    short = {f"JAX {jax}": fusing.in_short(own) for jax, own in rows.groupby("jax", sort=False)}
+    short = {f"JAX {jax}": summaries.in_short(own) for jax, own in rows.groupby("jax", sort=False)}
     yield markdown(
         pd.DataFrame(short).reset_index(names="over stock JAX"),
         f"The tables below, in short, {source(rows)}.",
@@ -231,7 +206,7 @@ def fuse(results: pd.DataFrame) -> Iterator[str]:
 
 def numba(results: pd.DataFrame) -> Iterator[str]:
     """`fuse` beside numba: `numba_kalman`"""
-    rows = _of(results, "numba_kalman", "numba").query("ratio > 0")
+    rows = rows_of(results, "numba_kalman", "numba").query("ratio > 0")
     steps = rows.assign(step=1e6 * rows.seconds / rows.n, states=rows["size"].astype(int))
     steps = steps.astype({"sensors": int})
     shown = steps.pivot_table("step", ["states", "sensors"], "variant")[
@@ -247,7 +222,7 @@ def numba(results: pd.DataFrame) -> Iterator[str]:
 
 def flags(results: pd.DataFrame) -> Iterator[str]:
     """XLA's flags: `flags`"""
-    rows = _of(results, "flags")
+    rows = rows_of(results, "flags")
     seconds = rows.assign(flag=rows.flag.str.replace(r".*xla_", "", regex=True)).pivot_table(
         "seconds", "flag", "variant"
     )
@@ -269,7 +244,7 @@ def flags(results: pd.DataFrame) -> Iterator[str]:
 
 def harness(results: pd.DataFrame) -> Iterator[str]:
     """Can the intervals be trusted: `harness`"""
-    rows = _of(results, "harness", "baseline")
+    rows = rows_of(results, "harness", "baseline")
     base, same, more = (
         rows[rows.variant == v].set_index("point") for v in ("baseline", "the same", "5% more work")
     )
@@ -294,7 +269,7 @@ def harness(results: pd.DataFrame) -> Iterator[str]:
 
 def guard(results: pd.DataFrame) -> Iterator[str]:
     """`compare --python`: `guard`"""
-    rows = _of(results, "guard").query("status == 'ok'")
+    rows = rows_of(results, "guard").query("status == 'ok'")
     trials = rows.groupby("variant", sort=False).agg(
         trials=("alarm", "size"),
         alarms=("alarm", lambda alarms: alarms.eq(True).sum()),
@@ -325,7 +300,10 @@ def stored_runs(results: pd.DataFrame) -> Iterator[str]:
 
 def gpu_model(results: pd.DataFrame) -> Iterator[str]:
     """`explain`'s times on real cards: `real_cards`"""
-    rows, code = real_cards.scored(), _of(results, real_cards.EXPERIMENT).assign(kind="predicted")
+    rows, code = (
+        real_cards.scored(),
+        rows_of(results, real_cards.EXPERIMENT).assign(kind="predicted"),
+    )
     yield (
         "Other people reported these times, and their programs were written again from their "
         "sources. Each origin is predicted with constants that were fitted to the other origins, "
@@ -334,6 +312,12 @@ def gpu_model(results: pd.DataFrame) -> Iterator[str]:
     )
     yield _figures(list(real_cards.accuracy(rows).items()), f"Times are {source(code)}.")
     yield markdown(constants_table.fitted_and_measured(results), "The constants that it uses.")
+    counted = fitting.with_counts(store.read_runs(*shipped.published_runs()))
+    yield markdown(
+        fitting.with_measured_constants(counted),
+        "The factor by which reported times are missed, on each card whose constants we measured. "
+        "The fitted constants have seen those times, and the measured ones have not.",
+    )
     ranges = pd.DataFrame(constants.errors().ranges, ["low", "high"]).T
     yield markdown(
         ranges.reset_index(names="limited by"),

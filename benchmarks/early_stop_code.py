@@ -20,19 +20,11 @@ from loopcost.codegen.explanation import Explanation
 from loopcost.codegen.for_a_card import explain_for_a_card
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
-from loopcost.study.experiments import (
-    Job,
-    Jobs,
-    _compiled,
-    _stopping,
-)
+from loopcost.study.experiments import Job, Jobs, _compiled, _stopping
 from loopcost.study.experiments._stopping import SHARES, ours
 from loopcost.study.experiments.early_stop import BOUNDS
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads.catalogue import (
-    EQUINOX_WHILE,
-    strategy,
-)
+from loopcost.workloads.catalogue import EQUINOX_WHILE, strategy
 
 
 def points(plan: Plan) -> Iterator[Point]:

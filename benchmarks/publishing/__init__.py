@@ -1,0 +1,1 @@
+"""What `make publish` runs: it rebuilds every published file from results/."""

@@ -1,0 +1,3 @@
+from publishing.files import publish
+
+publish()
