@@ -86,7 +86,7 @@ def test_code_to_paste_lands_on_the_fix_even_without_a_script(browser, thread):
 
 def test_a_link_opens_the_folded_section_that_it_leads_to(browser):
     with opened(browser, PHONE, "#small_loops-Unrolling") as page:
-        assert is_on_the_screen(page.get_by_text("It can help, or harm."))
+        assert is_on_the_screen(page.get_by_text("On a CPU it can also harm."))
 
 
 def test_the_theme_follows_the_readers(browser):

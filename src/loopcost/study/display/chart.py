@@ -62,21 +62,14 @@ class Chart:
         return show.markdown(self.table, caption) + "\n"
 
     def _heading(self, rows: pd.DataFrame) -> str:
-        """The kind and the device, which a figure needs once it is parted from its caption.
-
-        It is empty if the panels' titles give them.
-        """
-        titles = " ".join(self.data.panel.unique())
-        if all(device in titles for device in rows.device.unique()):
-            return ""
+        """The kind and the device, which a figure needs once it is parted from its caption."""
         words = captions.source(rows, dated=False)
         return words[0].upper() + words[1:]
 
     def _figure(self, is_narrow: bool, heading: str) -> Figure:
         figure = self.draw(is_narrow)
-        if heading:
-            lines = textwrap.fill(heading, int(CHARACTERS_AN_INCH * figure.get_figwidth()))
-            figure.suptitle(lines, x=0.01, ha="left", fontsize=SMALLEST_FONT_PT)
+        lines = textwrap.fill(heading, int(CHARACTERS_AN_INCH * figure.get_figwidth()))
+        figure.suptitle(lines, x=0.01, ha="left", fontsize=SMALLEST_FONT_PT)
         return figure
 
     def _saved(self, figure: Figure, form: str) -> bytes:
@@ -96,7 +89,7 @@ class Chart:
         caption += f" {show.provenance(rows)}"
         heading = self._heading(rows)
         sources = self.data.kind.map({"reported": "Reported in the thread"}).fillna(heading)
-        data = self.data.assign(source=sources.to_numpy()) if heading else self.data
+        data = self.data.assign(source=sources.to_numpy())
         csv = data.to_csv(index=False, float_format=_in_a_csv, lineterminator="\n")
         with mpl.rc_context(STYLE):
             figure, narrow = self._figure(False, heading), self._figure(True, heading)
