@@ -267,6 +267,28 @@ def harness(results: pd.DataFrame) -> Iterator[str]:
     )
 
 
+def judge(results: pd.DataFrame) -> Iterator[str]:
+    """The judge of answers: `verdicts`"""
+    rows = rows_of(results, "verdicts")
+    trials = (
+        rows.query("status == 'ok'")
+        .groupby("dtype")
+        .agg(
+            programs=("alarm", "size"),
+            **{"right, and not passed": ("alarm", lambda flags: flags.eq(True).sum())},
+            **{"wrong, and passed": ("missed", lambda flags: flags.eq(True).sum())},
+        )
+    )
+    yield markdown(
+        trials.reset_index(),
+        "A right variant takes its sums in another order. A wrong one is also off by 1% in float32 "
+        "or 30% in bfloat16, or by three times that in one row, or by ten times in one value. "
+        f"All is {source(rows)}.",
+    )
+    if crashed := (rows.status == "crashed").sum():
+        yield f"XLA's compiler aborted on {crashed} more of the programs."
+
+
 def guard(results: pd.DataFrame) -> Iterator[str]:
     """`compare --python`: `guard`"""
     rows = rows_of(results, "guard").query("status == 'ok'")
@@ -350,6 +372,7 @@ SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
     builds,
     flags,
     harness,
+    judge,
     guard,
     stored_runs,
     settings,

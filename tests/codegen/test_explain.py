@@ -446,7 +446,9 @@ def test_a_causal_loop_that_the_assembler_has_unrolled_is_followed():
         "print(t.explain(causal, t.shaped(256, 128)).kernels[0].instructions['memory'])"
     )
     # The other tests compile with no optimization.
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests", "tests/codegen"))
+    paths = os.pathsep.join(
+        str(ROOT / folder) for folder in ("src", "tests", "tests/codegen", "benchmarks")
+    )
     done = python("-c", program, PYTHONPATH=paths, XLA_FLAGS="")
     assert 256 <= int(done.stdout) < 280, done.stderr
 

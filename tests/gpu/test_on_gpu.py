@@ -6,7 +6,7 @@ import flags
 import jax
 import pytest
 
-from loopcost.measure import machine
+from loopcost.measure import machine, program
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.attempts import Attempts
 from loopcost.measure.variant import Variant
@@ -77,7 +77,8 @@ def test_gradients_in_bfloat16(variant):
     loop = transformer.gradient(transformer.Shape(7, 128, 64, 4, "bfloat16"))
     agrees = AgreesWithFirst("bfloat16")
     for scan in (jax.lax.scan, strategy(variant)):
-        assert agrees(jax.jit(loop.make_step(scan))(*loop.args))["error"] < 0.09
+        built = program.build(loop.make_step(scan), loop.args)
+        assert agrees(built.call()[0], built)["error"] < 0.09
 
 
 def test_a_loop_that_stops_early():

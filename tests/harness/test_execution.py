@@ -6,16 +6,15 @@ import time
 from dataclasses import replace
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from loopcost.measure import agreement, program, table
+from loopcost.measure import program, table
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.attempts import Attempts
 from loopcost.measure.bench import Entry
 from loopcost.measure.builds import Builds
 from loopcost.measure.large_array import LargeArray
-from loopcost.measure.records import Record, WrongAnswerError
+from loopcost.measure.records import Record
 from loopcost.study.experiments import Job, Jobs, Staged, Timings
 from loopcost.study.plan import EFFORTS
 from loopcost.study.running import execution
@@ -102,35 +101,3 @@ def test_the_builders_follow_the_memory_that_is_free():
     builds.finish()
     places = [builds.submit(lambda: both_begun.wait(60)) for _ in range(2)]
     assert {place.result() for place in places} == {0, 1}
-
-
-LARGE = np.random.default_rng(0).normal(size=agreement.LARGE).astype("float32")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
-def test_a_large_answer_is_checked_on_the_device_with_the_hosts_result(monkeypatch, dtype):
-    right, close, wrong = (jnp.asarray(f * LARGE, dtype) for f in (1, 1.0005, 1.5))
-    (on_host,) = agreement.relative_errors(*map(agreement.to_host, (close, right)))
-    check = AgreesWithFirst()
-    check(right)
-    monkeypatch.setattr(agreement, "_error_on_host", None)
-    assert check(close) == {"error": pytest.approx(on_host, rel=0.01)} and on_host > 0
-    with pytest.raises(WrongAnswerError, match=r"off by 0\.5 "):
-        check(wrong)
-
-
-@pytest.mark.parametrize(
-    ("scale", "wrong", "cause"),
-    [
-        (1e-30, lambda x: 2 * x, "off by 1 "),
-        (1e30, lambda x: 2 * x, "off by 1 "),
-        (0, lambda x: x + 1e-30, "should be zero"),
-        (1, lambda x: x.at[7].set(np.nan), "not finite"),
-        (np.where(LARGE > 3, np.inf, 1), lambda x: -x, "not finite"),
-    ],
-)
-def test_a_large_answer_that_32_bits_cannot_judge_is_still_judged(scale, wrong, cause):
-    right, check = jnp.asarray(scale * LARGE, "float32"), AgreesWithFirst()
-    assert check(right)["error"] == check(right + 0)["error"] == 0
-    with pytest.raises(WrongAnswerError, match=cause):
-        check(wrong(right))

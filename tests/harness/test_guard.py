@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from loopcost.cli import app
 from loopcost.measure.bench import Entry
 from loopcost.measure.comparison import Finding, Side, Thresholds
-from loopcost.measure.records import Record
+from loopcost.measure.records import Record, UndecidedError, WrongAnswerError
 from loopcost.study.experiments import Timings
 from loopcost.study.guard import live, worker
 from loopcost.study.parameters import Parameters
@@ -145,7 +145,7 @@ class Simulated:
 
     def ask(self, request):
         is_a_sample = isinstance(request, worker.Sample)
-        return self.seconds * self.rng.lognormal(0, 0.05) if is_a_sample else []
+        return self.seconds * self.rng.lognormal(0, 0.05) if is_a_sample else {}
 
 
 def simulated_guard(monkeypatch, factor, off):
@@ -187,6 +187,32 @@ class InThisProcess:
         return replies[0]
 
 
+def other_answer(before, after):
+    try:
+        live.require_the_same_answer(before, after, "it")
+    except (WrongAnswerError, UndecidedError) as error:
+        return str(error)
+    return ""
+
+
+def test_an_upgrade_whose_gradient_is_zero_gives_another_answer():
+    w = jnp.linspace(1, 2, 64)
+    before, after = (InThisProcess(lambda w, k=k: w - 1e-4 * k * jnp.sin(w), w) for k in (1, 0))
+    assert other_answer(before, after).startswith("output 0 is")
+
+
+def test_a_chaotic_output_is_no_verdict_unless_other_answers_are_accepted():
+    def orbit(rate):
+        step = lambda _, x: rate * x * (1 - x)  # noqa: E731
+        return InThisProcess(
+            lambda x: jax.lax.fori_loop(0, 200, step, x), jnp.linspace(0.1, 0.4, 9)
+        )
+
+    finding = Finding("a loop", Side("ok"), Side("ok"), doubt=other_answer(orbit(3.9), orbit(3.91)))
+    assert "chaotic" in next(finding.doubts(Thresholds()))
+    assert not [*finding.regressions(Thresholds()), *finding.doubts(Thresholds(5, 1, True))]
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -198,8 +224,8 @@ class InThisProcess:
 )
 def test_a_changed_output_is_seen(old, new):
     before, after = (InThisProcess(lambda x: x + 0, jnp.asarray(leaf)) for leaf in (old, new))
-    assert not live.other_answer(before, before, "it")
-    assert live.other_answer(before, after, "it").startswith("output 0")
+    assert not other_answer(before, before)
+    assert other_answer(before, after).startswith("output 0")
 
 
 def test_rounding_is_no_other_answer_even_in_a_gradient_that_is_all_noise():
@@ -214,10 +240,10 @@ def test_rounding_is_no_other_answer_even_in_a_gradient_that_is_all_noise():
         return InThisProcess(jax.grad(loss, (0, 1)), jnp.float32(2), jnp.ones((64, 1)))
 
     before, reordered = built(np.arange(50)), built(rng.permutation(50))
-    of_the_bias = (side.ask(worker.Outputs("it"))[1].array for side in (before, reordered))
+    of_the_bias = (side.ask(worker.Outputs("it"))["1"].array for side in (before, reordered))
     assert not np.allclose(*of_the_bias, 1e-2, 0)
-    assert not live.other_answer(before, reordered, "it")
-    assert live.other_answer(before, built(np.arange(50), 1.01), "it").startswith("output 0")
+    assert not other_answer(before, reordered)
+    assert other_answer(before, built(np.arange(50), 1.01)).startswith("output 0")
 
 
 def test_the_table_can_be_read_at_80_columns(tmp_path):
@@ -291,10 +317,7 @@ def test_a_loop_three_times_as_long_in_two_environments_that_have_only_jax(tmp_p
     assert result.exit_code == 1 and regression.startswith(
         "own_loop loop=mine.py:build as written needs"
     )
-    assert (
-        "gives another answer: output 0 is off by 6.4 of its norm" in answer
-        and "the time" in slower
-    )
+    assert "gives another answer: output 0 is " in answer and "the time" in slower
     assert finding["changed"] == ["program", "compiled code", "output"]
     assert finding["ratio"]["low"] > 0 and finding["new"]["build_s"] > 0
 

@@ -138,7 +138,7 @@ def test_a_float64_output_is_judged_by_the_type_that_it_was_computed_in(inside, 
 def test_one_wrong_value_among_many_is_seen():
     functions = {"right": jnp.sqrt, "one off": lambda x: jnp.sqrt(x).at[54_321].set(1.5)}
     found = race(functions, jnp.ones(1_000_000))
-    assert found.status[1] == "wrong" and "a value that is off by 0.5" in found.detail[1]
+    assert found.status[1] == "wrong" and "is 1.5 at [54321], not 1.0" in found.detail[1]
 
 
 @pytest.mark.parametrize("by", [0.25, np.float32(0.25)])

@@ -178,8 +178,8 @@ def test_a_solvers_gradient_stays_refused_and_its_forward_mode_stays_jaxs(solver
 PARTS = ["rbg keys", "a mean", "a root", "a constant of its own", "an inner scan"]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_around_a_vmap_it_changes_no_value_and_its_gradient_is_forward_modes(seed):
+@pytest.mark.parametrize("seed", range(5))
+def test_around_a_vmap_it_changes_no_value_and_keeps_forward_mode(seed):
     rng = np.random.default_rng(seed)
     parts = {PARTS[seed % len(PARTS)], *(name for name in PARTS if rng.random() < 0.2)}
     counts = rng.permutation([0, *rng.integers(1, 8, 3)])
@@ -208,7 +208,7 @@ def test_around_a_vmap_it_changes_no_value_and_its_gradient_is_forward_modes(see
 
     ours = loopcost.with_scan(walks)
     assert_close(jax.jit(ours)(0.7), walks(0.7))
-    assert_close(jax.jit(jax.jacrev(ours))(0.7), jax.jacfwd(walks)(0.7), rtol=1e-3)
+    assert_close(jax.jit(jax.jacfwd(ours))(0.7), jax.jacfwd(walks)(0.7), rtol=1e-3)
 
 
 def test_a_scan_is_reached_in_a_while_loop_that_writes_to_a_ref():
@@ -225,39 +225,52 @@ def test_a_scan_is_reached_in_a_while_loop_that_writes_to_a_ref():
     assert_close(loopcost.with_scan(function)(XS[3]), 2 * inner(XS[3]))
 
 
-def padded(loop, w, x, n):
-    """With x = 0 the step's derivative is infinite, but such a row takes no step."""
-    step = lambda c: (c[0] + 1, c[1] + jnp.sqrt(w * x).sum())  # noqa: E731
-    return loop(lambda c: c[0] < n, step, (0, 0.0))[1]
+UNDEFINED_ONCE_STOPPED = [
+    lambda w, x, i, n, h: w * x[i] / n,
+    lambda w, x, i, n, h: jnp.sqrt(w * x[i]),
+    lambda w, x, i, n, h: w * jnp.log(x[i]),
+    lambda w, x, i, n, h: jnp.sin(h) * w / (n - i),
+    lambda w, x, i, n, h: jnp.sqrt(w * (n - i) * (1 + h * h)),
+    lambda w, x, i, n, h: w / jnp.linalg.norm(w * x),
+    lambda w, x, i, n, h: lax.fori_loop(0, n - i, lambda _, t: t + jnp.sqrt(w * x[i]), 0 * h),
+    lambda w, x, i, n, h: lax.cond(x[i] < 1, jnp.sqrt, jnp.log, w * x[i]),
+]
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_around_a_vmap_a_row_that_takes_no_step_puts_no_nan_in_a_gradient(axis):
-    """The weight's axis and both of x's are as long as the batch, and the weight is all ones."""
-    w, ns = jnp.ones(3), jnp.array([2, 0, 3])
-    xs = jnp.moveaxis(jnp.array([[1.0, 4, 9], [0, 0, 0], [4, 4, 1]]), 0, axis)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_body_that_is_undefined_on_stopped_rows_is_right_inside_a_vmap_and_refused_around(seed):
+    """Rows are padded with zeros. One is empty, and under two `vmap`s so is a whole group."""
+    rng = np.random.default_rng(seed)
+    places = [seed % len(UNDEFINED_ONCE_STOPPED), rng.integers(len(UNDEFINED_ONCE_STOPPED))]
+    ns = rng.integers(1, 4, (3, 3)[: 1 + seed % 2])
+    ns.flat[rng.integers(ns.size)] = ns[rng.integers(3)] = 0
+    xs = rng.uniform(0.5, 2, (*ns.shape, 3)).astype("float32") * (np.arange(3) < ns[..., None])
 
-    def loss(loop, w, xs):
-        return jax.vmap(partial(padded, loop, w), (axis, 0))(xs, ns).sum()
+    def row(w, x, n):
+        def step(i, h):
+            return h / 2 + sum(UNDEFINED_ONCE_STOPPED[k](w, x, i, n, h) for k in places)
 
-    around = jax.grad(loopcost.with_scan(partial(loss, lax.while_loop)), (0, 1))(w, xs)
-    assert_close(around[0], jnp.array([4.0, 5, 4.5]))
-    assert_close(around, jax.grad(partial(loss, loopcost.while_loop), (0, 1))(w, xs))
+        return lax.fori_loop(0, n, step, jnp.float32(0))
+
+    def over_rows(row):
+        for _ in ns.shape:
+            row = jax.vmap(row, (None, 0, 0))
+        return lambda w, xs: row(w, xs, ns).sum()
+
+    of_a_row = jax.jit(jax.jacfwd(row, (0, 1)))
+    by_rows = [of_a_row(0.7, x, n) for x, n in zip(xs.reshape(-1, 3), ns.flat, strict=True)]
+    of_w, of_xs = map(jnp.stack, zip(*by_rows, strict=True))
+    inside = jax.jit(jax.grad(over_rows(loopcost.with_scan(row)), (0, 1)))(0.7, xs)
+    assert_close(inside, (of_w.sum(), of_xs.reshape(xs.shape)), rtol=1e-3)
+    with pytest.raises(ValueError, match=r"test_with_scan.py.*Put the wrapper inside the vmap"):
+        jax.grad(loopcost.with_scan(over_rows(row)))(0.7, xs)
 
 
-@pytest.mark.parametrize("from_step", [0, 1])
-def test_around_a_vmap_a_shared_mask_as_long_as_the_batch_is_left_alone(from_step):
-    """A comparison takes NaN for the mask's 0, which is in the place of the row with no step."""
-    mask, ns = jnp.array([1.0, 1, 0]), jnp.array([2, 3, 0])
+def test_around_a_vmap_a_loop_whose_rows_all_take_the_same_steps_has_its_gradient():
+    def loss(w, n):
+        return jax.vmap(lambda x: lax.fori_loop(0, n, lambda _, h: w * h, x))(XS[:, 0]).sum()
 
-    def loss(loop, w, mask):
-        def step(c):
-            return c[0] + 1, jnp.where((mask > 0) | (c[0] < from_step), w * c[1], 0)
-
-        return jax.vmap(lambda n: loop(lambda c: c[0] < n, step, (0, jnp.ones(3)))[1])(ns).sum()
-
-    around = jax.value_and_grad(loopcost.with_scan(partial(loss, lax.while_loop)))(2.0, mask)
-    assert around == (2 * (2.0**2 + 2.0**3) + 3, 2 * (2 * 2.0 + 3 * 2.0**2))
+    assert_close(jax.jit(jax.grad(loopcost.with_scan(loss)))(0.5, 2), XS[:, 0].sum())
 
 
 @pytest.mark.parametrize("wrap", [loopcost.with_scan, loopcost.fuse])

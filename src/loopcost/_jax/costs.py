@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from loopcost._jax import avals, jaxprs, kinds
@@ -13,6 +14,8 @@ _ONLY_MOVE_DATA = frozenset({
     "broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "gather", "pad", "reshape", "rev",
     "select_n", "slice", "split", "squeeze", "transpose",
 })  # fmt: skip
+_FAST_PRODUCTS_IN = {"gpu": np.dtype("float16"), "tpu": np.dtype(jnp.bfloat16)}
+"""A GPU's TensorFloat-32 has the digits of float16."""
 
 
 def flops(eqn: core.JaxprEqn) -> int:
@@ -29,13 +32,21 @@ def flops(eqn: core.JaxprEqn) -> int:
     return 2 * terms * avals.device_bytes(result) // avals.dtype_of(result).itemsize
 
 
-def floats_computed(closed: core.ClosedJaxpr, output: int) -> set[np.dtype]:
-    """The types that anything on the way to one output is rounded to.
+def _is_a_fast_product(eqn: core.JaxprEqn) -> bool:
+    """Whether an accelerator may round a product's float32 operands, as it does by default."""
+    if not (kinds.is_product(eqn) or kinds.is_convolution(eqn)):
+        return False
+    is_exact = eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
+    return not is_exact and avals.dtype_of(eqn.invars[0].aval) in ("float32", "complex64")
+
+
+def floats_computed(closed: core.ClosedJaxpr, output: int | None, platform: str) -> set[np.dtype]:
+    """The types that anything on the way to one output, or to any, is rounded to.
 
     A bfloat16 argument that is widened before use is exact, and so does not count.
     """
     jaxpr = jaxprs.opened(closed)[0]
-    needed = jaxprs.pruned(jaxpr, [i == output for i in range(len(jaxpr.outvars))])
+    needed = jaxprs.pruned(jaxpr, [output in (i, None) for i in range(len(jaxpr.outvars))])
     dtypes = {
         var.aval.dtype
         for eqn in jaxprs.equations(needed.eqns)
@@ -43,4 +54,6 @@ def floats_computed(closed: core.ClosedJaxpr, output: int) -> set[np.dtype]:
         for var in eqn.outvars
         if isinstance(var.aval, jax.core.ShapedArray)
     }
+    if platform in _FAST_PRODUCTS_IN and kinds.holds(_is_a_fast_product, needed):
+        dtypes.add(_FAST_PRODUCTS_IN[platform])
     return {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}

@@ -188,7 +188,7 @@ class _WhileLoop(ConfiguredLoop):
             if vmap.is_sharded or not batched_while.can_use_stand_ins(stepping.loop):
                 # Each element then keeps its own gradient, and drops the steps not taken.
                 return vmap(self.differentiable, (list(axes),))(operands)
-            return batched_while.with_known_axes(
+            return batched_while.with_stand_ins(
                 self._with_the_same_options(limit), loop, batched, axes
             )
 

@@ -13,7 +13,6 @@ from loopcost._jax.primitives import forward_mode_only
 from loopcost._jax.rewriting import Loop, Rewrite
 from loopcost._jax.traced import TracedWhile
 from loopcost._jax.wrapping import Arguments, Output, rewritten
-from loopcost.loops import batched_while
 from loopcost.loops.scan import scan as default_scan
 from loopcost.loops.while_loop import while_loop as default_while_loop
 
@@ -24,9 +23,9 @@ STOPS_ON_A_FLOAT = (
     "solution, their gradient can be far from the solution's: put the solver in lax.custom_root"
 )
 AROUND_A_VMAP = (
-    "reverse mode does not work for the lax.while_loop at {}, which vmap has batched. Since {}, an "
-    "element that has stopped could put a NaN in the gradient. Put the wrapper inside the vmap: "
-    "jax.vmap(loopcost.with_scan(f))"
+    "reverse mode does not work for the lax.while_loop at {}, which vmap has batched. An element "
+    "that has stopped is still stepped, and could put a NaN in the gradient. Put the wrapper "
+    "inside the vmap: jax.vmap(loopcost.with_scan(f)). Or write the loop as loopcost.while_loop"
 )
 
 
@@ -75,18 +74,16 @@ class Replacing(Rewrite):
         return default_while_loop if TracedWhile.of(eqn).is_counted else None
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-        if (instead := self.loop_for(eqn)) is None:
-            # A solver that starts at its answer takes no step, so its steps have a gradient of 0.
-            refusal = self.refusal.format(sources.summary(eqn))
-            return forward_mode_only(self.rebuild_while(eqn, args), refusal)
-        if kinds.is_scan(eqn):
+        instead = self.loop_for(eqn)
+        if instead and kinds.is_scan(eqn):
             return self.rebuild_scan(eqn, args, instead)
-        if (loop := TracedWhile.of(eqn)).is_batched:
-            if cause := batched_while.why_no_stand_in(loop, args):
-                refusal = AROUND_A_VMAP.format(sources.summary(eqn), cause)
-                return forward_mode_only(self.rebuild_while(eqn, args), refusal)
-            return batched_while.with_unknown_axes(instead, self.rewritten(loop), args)
-        return jax.tree.leaves(instead(*loop.as_functions(args, self)))
+        if instead and not (loop := TracedWhile.of(eqn)).is_batched:
+            return jax.tree.leaves(instead(*loop.as_functions(args, self)))
+        # A solver that starts at its answer takes no step, so its steps have a gradient of 0.
+        refusal = AROUND_A_VMAP if instead else self.refusal
+        return forward_mode_only(
+            self.rebuild_while(eqn, args), refusal.format(sources.summary(eqn))
+        )
 
     def why_not_rewritten(self, jaxpr: core.Jaxpr, name: str) -> str | None:
         """What the user should know of the loops that are not replaced."""

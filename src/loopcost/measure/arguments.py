@@ -3,20 +3,42 @@
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 _TRACED_A_STATIC_ARGUMENT = "Non-hashable static arguments"
+WRITTEN = "written to "
+"""It begins the name of an argument's leaf, among the outputs."""
 
 
-class Outcome(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Outcome:
     """All that a call does: what it returns, and what it writes into its arguments."""
 
     returned: list[jax.Array]
     updated: dict[str, jax.Array]
     """What it wrote into its arguments, as Flax NNX does, by the path of the leaf."""
+    returned_names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each leaf, in their order."""
+        return [*self.returned_names, *(WRITTEN + path for path in sorted(self.updated))]
+
+
+def names_of(tree: object, is_kept: Callable[[object], bool] = lambda leaf: True) -> list[str]:
+    """Each leaf's keys and attributes, as in "layers.0.bias", or its place if it has none."""
+    paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_kept(leaf)]
+    names = [
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        if any(isinstance(key, jax.tree_util.DictKey | jax.tree_util.GetAttrKey) for key in path)
+        else str(place)
+        for place, path in enumerate(paths)
+    ]
+    # The key "a.b" reads as "b" under "a" does, and no output may be lost to that.
+    return names if len(set(names)) == len(names) else list(map(jax.tree_util.keystr, paths))
 
 
 def is_array(leaf: object) -> bool:
@@ -140,7 +162,8 @@ class Arguments:
     ) -> Outcome:
         args = self.holding([self.data[i] if i in static else x for i, x in enumerate(data)])
         before = _by_path(args)
-        returned = [leaf for leaf in jax.tree.leaves(function(*args)) if _is_data(leaf)]
+        result = function(*args)
+        returned = list(filter(_is_data, jax.tree.leaves(result)))
         updated: dict[str, jax.Array] = {}
         seen: set[int] = set()
         for path, leaf in _by_path(args).items():
@@ -148,4 +171,4 @@ class Arguments:
             if may_have_changed and _is_data(leaf) and id(leaf) not in seen:
                 updated[path] = jax.freeze(leaf) if isinstance(leaf, jax.Ref) else leaf  # type: ignore[assignment]
                 seen.add(id(leaf))
-        return Outcome(returned, updated)
+        return Outcome(returned, updated, tuple(names_of(result, _is_data)))

@@ -10,6 +10,7 @@ from statistics import mean
 from typing import Any, TypeVar
 
 from loopcost.measure import large_array, machine
+from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.attempts import Attempts
 from loopcost.measure.program import SAMPLE_S, Lowered, Program, lower
 from loopcost.measure.records import CONTROL, Record
@@ -37,6 +38,11 @@ class Entry:
     def ready(self, program: Program) -> Program:
         """The compiled function with its arguments, ready to be called."""
         return replace(program, args=large_array.drawn(self.args))
+
+    def checked(self, output: object, program: Program) -> dict[str, object]:
+        if isinstance(self.check, AgreesWithFirst):
+            return dict(self.check(output, program))
+        return dict(self.check(output))
 
 
 @dataclass
@@ -75,7 +81,7 @@ class Bench:
             self.require_room(program.temp_bytes + program.output_bytes, label, program.args)
             first_s = program.call()[1]
             output, second_s = program.call()
-            facts = dict(entry.check(output))
+            facts = entry.checked(output, program)
         except Exception as error:
             return self.attempts.failed(record, error)
         self.programs[label], self._rough_s[label] = program, second_s

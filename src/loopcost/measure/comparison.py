@@ -63,6 +63,8 @@ class Finding:
     """What differs between the sides: any of "program", "compiled code" and "output"."""
     wrong_answer: str = ""
     """Which output differs by more than rounding, and by how much."""
+    doubt: str = ""
+    """Which output differs in a way that cannot be told from rounding."""
 
     def regressions(self, thresholds: Thresholds) -> Iterator[str]:
         base, new = self.base, self.new
@@ -77,6 +79,12 @@ class Finding:
             return
         if new.temp_bytes > (1 + thresholds.memory / 100) * base.temp_bytes:
             yield f"{self.case} needs {new.temp_bytes:,} bytes, up from {base.temp_bytes:,}"
+
+    def doubts(self, thresholds: Thresholds) -> Iterator[str]:
+        if thresholds.cannot_tell(self.ratio):
+            yield f"{self.case} takes {self.ratio} the time"
+        if self.doubt and not thresholds.accepts_other_answers:
+            yield f"{self.case} may give another answer: {self.doubt}"
 
     def cells(self) -> list[str]:
         sides = self.base, self.new
@@ -103,8 +111,7 @@ class Comparison:
 
     @property
     def undecided(self) -> list[str]:
-        doubtful = (found for found in self.findings if self.thresholds.cannot_tell(found.ratio))
-        return [f"{found.case} takes {found.ratio} the time" for found in doubtful]
+        return [said for finding in self.findings for said in finding.doubts(self.thresholds)]
 
     @property
     def _lists(self) -> dict[str, list[str]]:

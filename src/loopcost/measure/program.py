@@ -38,6 +38,7 @@ class Program:
     """The places of the arguments that a call consumes."""
     refs: tuple[jax.Ref, ...] = ()
     """The refs that the function closes over."""
+    jaxpr: core.ClosedJaxpr | None = None
 
     def call(self) -> tuple[object, float]:
         """The output, and the seconds that it took. Copying and restoring are not timed."""
@@ -108,6 +109,7 @@ class Lowered:
             self.digest,
             self.donated,
             tuple(const for const in self.jaxpr.consts if isinstance(const, jax.Ref)),
+            self.jaxpr,
         )
 
 

@@ -9,6 +9,7 @@ Kind = Literal["measured", "compiled"]
 Status = Literal[
     "ok",
     "wrong",
+    "undecided",
     "out of memory",
     "over the limit",
     "unsupported",
@@ -58,7 +59,13 @@ class WrongAnswerError(Exception):
     """A variant's output is not what it should be."""
 
 
+class UndecidedError(Exception):
+    """A variant's output differs, and rounding alone could have made it so."""
+
+
 def status_of(error: Exception) -> Status:
+    if isinstance(error, UndecidedError):
+        return "undecided"
     if isinstance(error, WrongAnswerError):
         return "wrong"
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):

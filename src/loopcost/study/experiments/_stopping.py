@@ -43,11 +43,11 @@ def workload(loop: str, n: int, share: float, devices: int = 1, **size: Any) -> 
 
 
 def timings(variants: list[Variant], **size: Any) -> Timings:
-    (make_step, args), agrees = workload(**size), AgreesWithFirst(size.get("dtype"))
-
-    def check(output: tuple) -> Mapping[str, float]:
+    def steps_taken(output: tuple) -> Mapping[str, float]:
         (_, steps), _ = output
-        return agrees(output) | {"steps": int(steps)}
+        return {"steps": int(steps)}
 
+    make_step, args = workload(**size)
+    check = AgreesWithFirst(size.get("dtype"), facts=steps_taken)
     entries = {v: Entry(make_step(strategy(v)), args, check) for v in variants}
     return Timings(entries, more_rounds=TO_CHOOSE_AND_SCORE)

@@ -1,13 +1,12 @@
 """Flash attention against T and unroll, timed beside `jax.nn.dot_product_attention`."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from loopcost.measure.agreement import require_agreement, to_host
+from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Timings
@@ -34,14 +33,12 @@ def work(plan: Plan, T: int, batch: int, dtype: str, unrolls: list[int]) -> Timi
     interpret = not plan.gpu
     qkv = tuple(jax.random.normal(jax.random.key(0), (3, batch, T, attention.HEAD), dtype))
 
-    @cache
-    def expected() -> list[np.ndarray]:
-        """The right answer for the last sequence alone, so that its T by T scores always fit."""
-        return to_host(attention.reference(*(x[-1:].astype(jnp.float32) for x in qkv)))
+    agrees = AgreesWithFirst(dtype, view=lambda output: output[-1:].astype(jnp.float32))
 
     def check(output: jax.Array) -> dict[str, float]:
-        found = to_host(output[-1:].astype(jnp.float32))
-        return {"error": require_agreement(found, expected(), dtype)}
+        if agrees.reference is None:  # For the last sequence alone, so that T by T scores fit.
+            agrees(attention.reference(*(x[-1:].astype(jnp.float32) for x in qkv)))
+        return agrees(output)
 
     variants = {
         Variant("flash attention", unroll=k): Entry(

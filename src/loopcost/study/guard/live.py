@@ -19,7 +19,7 @@ from loopcost.measure import judge, store
 from loopcost.measure.comparison import ABSENT, Comparison, Finding, Side, Thresholds
 from loopcost.measure.machine import Machine
 from loopcost.measure.program import SAMPLE_S
-from loopcost.measure.records import WHOLE_POINT, Record, WrongAnswerError
+from loopcost.measure.records import WHOLE_POINT, Record, UndecidedError, WrongAnswerError
 from loopcost.measure.statistics import Ratio, across_processes, paired_ratio
 from loopcost.measure.timing import interleave
 from loopcost.study import experiment_files, user_file
@@ -99,6 +99,7 @@ class _Case:
     seconds: list[tuple[float, float]] = field(default_factory=list)
     ratios: list[float] = field(default_factory=list)
     wrong_answer: str = ""
+    doubt: str = ""
 
     @property
     def ratio(self) -> Ratio | None:
@@ -117,32 +118,26 @@ class _Case:
     def finding(self, name: str) -> Finding:
         base, new = ((record or Record("")).facts.get("digests", {}) for record in self.records[0])
         changed = [what for what in base if new and base[what] != new[what]]
-        changed += ["output"] if self.wrong_answer else []
-        return Finding(name, self.side(0), self.side(1), self.ratio, changed, self.wrong_answer)
+        changed += ["output"] if self.wrong_answer or self.doubt else []
+        sides = self.side(0), self.side(1)
+        return Finding(name, *sides, self.ratio, changed, self.wrong_answer, self.doubt)
 
 
 Cases = dict[tuple[str, str], _Case]
 """The keys are a point's name and a variant's label."""
 
 
-def other_answer(base: _Worker, new: _Worker, label: str) -> str:
-    """How the new side's outputs differ from the old one's beyond rounding, if they do."""
-    actual, expected = (
-        [output.array for output in cast(list[Output], side.ask(Outputs(label)))]
-        for side in (new, base)
-    )
+def require_the_same_answer(base: _Worker, new: _Worker, label: str) -> None:
+    sent = {side: cast(dict[str, Output], side.ask(Outputs(label))) for side in (base, new)}
+    expected, actual = ({name: x.array for name, x in sent[side].items()} for side in (base, new))
 
-    def leeway(index: int) -> judge.Leeway:
-        try:
-            return cast(judge.Leeway, base.ask(LeewayOf(label, index)))
-        except CrashError:  # A difference that nothing has excused stands.
-            return judge.Leeway(0, 0)
+    def leeways(name: str) -> Iterator[judge.Leeway]:
+        yield judge.Leeway(0)  # A difference that nothing excuses stands.
+        with suppress(CrashError):
+            parts = cast(list, base.ask(LeewayOf(label, name)))
+            yield judge.Leeway._make(x.array if isinstance(x, Output) else x for x in parts)
 
-    try:
-        judge.require_the_same(actual, expected, leeway)
-    except WrongAnswerError as error:
-        return str(error)
-    return ""
+    judge.require_the_same(actual, expected, leeways)
 
 
 @dataclass
@@ -187,7 +182,12 @@ class Guard:
 
     def _time(self, workers: list[_Worker], label: str, case: _Case) -> None:
         if not case.records:  # The first pair's outputs are enough, and may be large.
-            case.wrong_answer = other_answer(workers[0], workers[1], label)
+            try:
+                require_the_same_answer(workers[0], workers[1], label)
+            except WrongAnswerError as error:
+                case.wrong_answer = str(error)
+            except UndecidedError as error:
+                case.doubt = str(error)
         if label not in workers[0].records:  # It crashed while it looked for a leeway.
             return
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopcost._jax.describing import short
-from loopcost.measure import agreement, machine
+from loopcost.measure import machine
+from loopcost.measure.answer import Answer
 from loopcost.measure.bench import Bench, Entry
-from loopcost.measure.judge import Answer, Leeway
 from loopcost.measure.machine import Machine
 from loopcost.measure.program import Lowered, Program
 from loopcost.measure.records import WHOLE_POINT, Record
@@ -36,6 +36,10 @@ class Output(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     content: bytes
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Output":
+        return cls(array.dtype.name, array.shape, array.tobytes())
 
     @property
     def array(self) -> np.ndarray:
@@ -57,11 +61,11 @@ class Outputs(NamedTuple):
 
 class LeewayOf(NamedTuple):
     label: str
-    output: int
+    output: str
 
 
 Request = Describe | Build | Sample | Outputs | LeewayOf
-Reply = Machine | dict[str, Record] | float | list[Output] | Leeway
+Reply = Machine | dict[str, Record] | float | dict[str, Output] | list[Output | float | None]
 
 
 @dataclass
@@ -80,11 +84,11 @@ class Worker:
                 reply(self._bench.sample([label], rounds=1)[label][0])
             case Outputs(label):
                 program = self._bench.programs[label]
-                outputs = agreement.to_host(program.call()[0])
-                self._answers = {label: Answer(outputs, self._lowered[label].jaxpr, program)}
-                reply([Output(leaf.dtype.name, leaf.shape, leaf.tobytes()) for leaf in outputs])
+                self._answers = {label: Answer(program.call()[0], program)}
+                reply({name: Output.of(x) for name, x in self._answers[label].outputs.items()})
             case LeewayOf(label, output):
-                reply(self._answers[label].leeway(output))
+                *_, leeway = self._answers[label].leeways(output)
+                reply([Output.of(x) if isinstance(x, np.ndarray) else x for x in leeway])
 
     def build(self, work: Callable[[], object]) -> dict[str, Record]:
         """A record for each variant, with digests of its program and of its compiled code."""
