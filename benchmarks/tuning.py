@@ -56,7 +56,7 @@ def _every_plan(asked: Problem) -> list[Rewrites]:
     offered = map(proposals.schedules, asked.sites, asked.plain.settings)
     mixes = [Rewrites.of(asked.sites, list(settings)) for settings in itertools.product(*offered)]
     to_refine = mixes if len(asked.sites) == 1 else []
-    refined = [plan for mix in to_refine for plan in proposals.refinements(mix, can_time=True)]
+    refined = [plan for mix in to_refine for plan in proposals.refinements(mix)]
     return [*mixes, *proposals.memory_limits_to_try, *refined]
 
 

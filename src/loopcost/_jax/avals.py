@@ -119,3 +119,11 @@ def zero_tangent(value: jax.Array) -> jax.Array:
 
 def symbolic_zero(value: jax.Array) -> jax.custom_derivatives.SymbolicZero:
     return jax.custom_derivatives.SymbolicZero(jax.typeof(value).to_tangent_aval())
+
+
+def is_a_plain_array(aval: jax.core.AbstractValue) -> bool:
+    """Whether it is numbers or keys, of a known size, that lie whole in a device's own memory."""
+    is_an_array = isinstance(aval, jax.core.ShapedArray) and dtype_of(aval) != jax.dtypes.float0
+    is_on_the_host = getattr(aval, "memory_space", None) == jax.memory.Space.Host
+    is_symbolic = any(map(jax.export.is_symbolic_dim, shape_of(aval)))
+    return is_an_array and not (is_on_the_host or is_symbolic or is_sharded(aval))

@@ -38,6 +38,8 @@ def is_any_checkpoint(eqn: core.JaxprEqn) -> bool:
 
 
 is_high_level = _kind("call_hi_primitive")
+is_high_level_numpy = _high_level("SearchSorted", "Nonzero", "Ldexp", "Frexp")
+"""Whether it is a function of `jax.numpy` whose rules are those of its own equations."""
 is_custom_jvp = _kind(p.custom_jvp_call_p)
 is_callback = _kind("debug_print", "debug_callback", "pure_callback", "io_callback")
 is_product, is_transpose = _kind(p.dot_general_p), _kind(p.transpose_p)
@@ -47,6 +49,10 @@ is_sum_of_cotangents = _kind(p.add_jaxvals_p)
 is_cast = _kind(p.convert_element_type_p)
 is_cast_to_varying = _kind("pvary")
 draws_random_bits = _kind(p.random_bits_p, p.random_split_p, p.random_fold_in_p)
+ends_a_fusion = _kind(
+    p.scatter_p, p.scatter_add_p, p.argmax_p, p.argmin_p, p.random_bits_p, p.random_split_p
+)
+"""Whether XLA gives it a GPU kernel of its own, as a rule."""
 is_opaque = _kind(
     "pure_callback", "ffi_call", "pallas_call", "custom_partitioning", "call_hi_primitive",
     "linear_map", p.custom_lin_p,

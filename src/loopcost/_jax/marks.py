@@ -30,6 +30,9 @@ class Target(NamedTuple):
 
     platform: str
     is_one_device: bool = True
+    is_each_device_apart: bool = False
+    """True inside a `shard_map` over all axes of its mesh."""
+    is_exported: bool = False
 
 
 class Marker(Protocol):
@@ -122,9 +125,16 @@ def _lowered(
 def _lowering(
     platform: str, context: mlir.LoweringRuleContext, *args: ir.Value, **params: object
 ) -> Sequence[ir.Value]:
-    devices = getattr(context.module_context.axis_context, "num_devices", None)
-    lower = mlir.lower_fun(partial(_lowered, Target(platform, is_one_device=devices == 1)))
-    return lower(context, *args, **params)
+    module = context.module_context
+    mesh = getattr(module.axis_context, "mesh", None)
+    manual = getattr(module.axis_context, "manual_axes", ())
+    target = Target(
+        platform,
+        is_one_device=getattr(module.axis_context, "num_devices", None) == 1,
+        is_each_device_apart=mesh is not None and set(mesh.axis_names) <= set(manual),
+        is_exported=module.lowering_parameters.for_export,
+    )
+    return mlir.lower_fun(partial(_lowered, target))(context, *args, **params)
 
 
 def _jvp(

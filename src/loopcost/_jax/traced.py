@@ -181,6 +181,8 @@ def inlining_jits(eqn: core.JaxprEqn, args: Leaves, otherwise: Rule = jaxprs.bin
 
 def primal_program(eqn: core.JaxprEqn, args: Leaves) -> core.ClosedJaxpr:
     """What an equation with derivative rules computes. It closes over `args`, and has no input."""
+    if kinds.is_high_level(eqn):
+        return jax.make_jaxpr(lambda: list(eqn.primitive.to_lojax(*args, **eqn.params)))()
     if "call_jaxpr" in eqn.params:
         return jax.make_jaxpr(lambda: jaxprs.evaluate(eqn.params["call_jaxpr"], args))()
     return jax.make_jaxpr(lambda: list(eqn.primitive.impl(*args, **eqn.params)))()

@@ -12,6 +12,9 @@ LOOPS_BECOME_ONE_KERNEL = jax.__version_info__ >= (0, 12, 1)
 """Before JAX 0.12.1, XLA made no CPU kernel of a loop that had a scatter. Before 0.12, it made none
 of a loop whose step touched over 1 KiB."""
 
+CALLS_A_LIBRARY_FOR_GAMMA = jax.__version_info__ >= (0, 12, 1)
+"""Before JAX 0.12.1, `lgamma` and `digamma` were lowered to plain arithmetic."""
+
 STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
 """Before JAX 0.12.2, a scan's derivative saved a value that is the same at every step only once."""
 

@@ -15,10 +15,16 @@ from loopcost.codegen.constants import NAMES, Constants, source_of, written
 from loopcost.codegen.hlo import Module
 from loopcost.codegen.roofline import KernelTable, Prediction, predict_call
 from loopcost.codegen.traffic import Count, Part
+from loopcost.fusing.kernel.outcomes import Outcome
 from loopcost.measure.units import digits, format_bytes, format_seconds
 
 if TYPE_CHECKING:
     import pandas as pd
+
+FUSED_STEPS = "the steps of a fused loop"
+RANGE_OF_A_FUSED_LOOP = 0.5, 8
+"""The factors on such a kernel's predicted time. No card has timed one, so they are assumed. The
+upper one covers each time of the prototype's that results/prototype has for the same plan."""
 
 Trips = int | Mapping[str, int] | None
 
@@ -47,6 +53,8 @@ class Explanation:
     kernels: list[Kernel] = field(default_factory=list)
     devices: int = 1
     """How many devices it was compiled for. Every figure is one device's share."""
+    fused_loops: list[Outcome] = field(default_factory=list)
+    """What became of each loop that `fuse` was given."""
     trips: Trips = None
     known_constants: Constants | None = None
     xla_flags: str = ""
@@ -105,8 +113,13 @@ class Explanation:
     def kernel_table(self) -> KernelTable | None:
         return self._count.total.kernel_table if self._count.total else None
 
+    @property
+    def _in_fused_loops_s(self) -> float:
+        return self._count.total.in_fused_loops_s if self._count.total else 0
+
     @cached_property
     def _prediction(self) -> Prediction | None:
+        """For all but the time inside fused loops."""
         if (total := self._count.total) is None:
             return None
         return predict_call(
@@ -116,7 +129,7 @@ class Explanation:
     @property
     def seconds(self) -> float | None:
         """The wall time of a call that is waited for."""
-        return self._prediction.seconds if self._prediction else None
+        return self._prediction.seconds + self._in_fused_loops_s if self._prediction else None
 
     @property
     def seconds_range(self) -> tuple[float, float] | None:
@@ -127,12 +140,16 @@ class Explanation:
         if self._prediction is None:
             return None
         low, high = constants.errors().range_of(*self._prediction)
-        return low, math.inf if self.uncounted else high
+        least, most = (factor * self._in_fused_loops_s for factor in RANGE_OF_A_FUSED_LOOP)
+        return low + least, math.inf if self.uncounted else high + most
 
     @property
     def limit(self) -> str | None:
         """What takes the largest share of `seconds`."""
-        return self._prediction.limit if self._prediction else None
+        if self._prediction is None:
+            return None
+        is_mostly_fused = self._in_fused_loops_s > self._prediction.seconds
+        return FUSED_STEPS if is_mostly_fused else self._prediction.limit
 
     @property
     def fits(self) -> bool:
@@ -165,6 +182,11 @@ class Explanation:
         said, (low, high) = f"Predicted: {format_seconds(self.seconds)}", self.seconds_range
         if self.uncounted:
             return f"{said} for the work that is counted, limited by {self.limit}."
+        if self._in_fused_loops_s:
+            return (
+                f"{said}, limited by {self.limit}. No card has timed fuse's kernels, so it is only "
+                f"assumed to fall between {format_seconds(low)} and {format_seconds(high)}."
+            )
         return (
             f"{said}, limited by {self.limit}. Going by reported times, nine in ten would fall "
             f"between {format_seconds(low)} and {format_seconds(high)}."
@@ -201,12 +223,15 @@ class Explanation:
             count = "unknown trips" if part.trips is None else f"{round(part.trips, 2):,} trips"
             if part.kind == "branch":
                 count = "the costliest, " + ("counted every time" if part.trips is None else count)
+            if part.kind == "kernel":
+                count += ", inside one kernel"
             line = f"{'  ' * (part.depth + 1)}{part.name}: {count}"
             if each := part.per_trip:
                 line += f", each {each.launches:,.0f} launches, {_flops(each.flops)}, "
                 line += f"{format_bytes(each.bytes_moved)}, "
                 line += format_seconds(each.seconds(self.constants))
             lines.append(line)
+        lines += dict.fromkeys(map(str, self.fused_loops))
         for kernel in self.kernels:
             work = "trips that depend on data"
             if each_trip := kernel.instructions_per_step:

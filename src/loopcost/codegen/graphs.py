@@ -23,7 +23,7 @@ _FREE = frozenset({
     "add-dependency",
 })  # fmt: skip
 _NEVER_HELD = ("while", "fft", "cholesky", "triangular-solve", "infeed", "outfeed")
-_LIBRARIES_HELD = ("__cublas$gemm", "__cublas$lt", "__cudnn$fmha", "__gpu$xla.gpu.triton", "mosaic")
+_LIBRARIES_HELD = ("__cublas$gemm", "__cublas$lt", "__cudnn$fmha", "__gpu$xla.gpu.", "mosaic")
 
 
 def fewest_under(xla_flags: str) -> float:

@@ -14,7 +14,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", re.M | re.S)
 _NOT_A_SCOPE = re.compile(r"\w*jit\([^()]*\)|\b(jvp|transpose|vmap)\(|\)")
 _JAX_SCOPES = re.compile(
     r"while|body|cond|checkpoint|rematted_computation|closed_call|branch_.*|mean_trips=.*|"
-    r"loopcost_number_.*|eval_jaxpr|"
+    r"loopcost_number_.*|eval_jaxpr|ffi_call|loopcost_on_bits|"
 )
 COLLECTIVES = (
     "all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute",

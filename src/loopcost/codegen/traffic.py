@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 from loopcost.codegen import graphs, libraries, roofline
@@ -11,6 +11,8 @@ from loopcost.codegen.constants import Constants
 from loopcost.codegen.hlo import Computation, Module, Operation
 from loopcost.codegen.roofline import KernelTable, RatedKernel
 from loopcost.codegen.work import Work
+from loopcost.fusing.kernel import launch
+from loopcost.fusing.kernel.timing import Processor, Timing
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Cost:
     bytes_moved: float = 0
     bytes_copied: float = 0
     """The part of `bytes_moved` that is plain copies."""
+    in_fused_loops_s: float = 0
+    """The time inside the kernels that `fuse` made of whole loops."""
     kernels: Mapping[RatedKernel, float] = field(default_factory=dict)
     """How often each kernel runs."""
 
@@ -33,7 +37,7 @@ class Cost:
 
     def seconds(self, constants: Constants) -> float:
         counts = self.kernel_table, self.graph_launches, self.host_waits
-        return sum(roofline.seconds_by_limit(*counts, constants).values())
+        return sum(roofline.seconds_by_limit(*counts, constants).values()) + self.in_fused_loops_s
 
     def __mul__(self, times: float) -> "Cost":
         kernels = {kernel: times * count for kernel, count in self.kernels.items()}
@@ -46,7 +50,7 @@ _WAIT = Cost(host_waits=1)
 
 @dataclass(frozen=True)
 class Part:
-    """A loop, or the costliest branch of a conditional."""
+    """A loop, the costliest branch of a conditional, or a kernel with a loop of unknown length."""
 
     name: str
     kind: str
@@ -99,6 +103,8 @@ class Count:
             return self._conditional(op, place)
         if op.opcode in ("call", "async-start"):
             return self._walk(op.called[0], place)
+        if op.target == launch.TARGET and (timing := launch.timing_in(op.attributes)):
+            return self._fused_loop(op, around, place, timing)
         return self._kernel(op, around, place)
 
     def _named(self, label: str) -> tuple[str, float | None]:
@@ -145,6 +151,22 @@ class Count:
         per_trip = _total([body, test])
         self.parts.insert(row, Part(name, "loop", place.depth, trips, per_trip))
         return None if per_trip is None or trips is None else _total([per_trip * trips, test])
+
+    def _fused_loop(
+        self, op: Operation, around: Computation, place: _Place, timing: Timing
+    ) -> Cost | None:
+        """One count of trips stands for every loop of unknown length in the kernel."""
+        card = self.card
+        trips: float | None = 0
+        processor = Processor(card.multiprocessors, card.clock_ghz, card.double_results_per_cycle)
+        if timing.has_unknown_trips:
+            name, given = self._named(self.module.label(op))
+            trips = self.trips if isinstance(self.trips, int) else given
+            self.parts.append(Part(name, "kernel", place.depth, trips, None))
+        if trips is None:
+            return None
+        seconds = timing.seconds(processor, trips)
+        return replace(self._kernel(op, around, place), in_fused_loops_s=seconds)
 
     def _kernel(self, op: Operation, around: Computation, place: _Place) -> Cost:
         work = Work.of(op, around, self.module)

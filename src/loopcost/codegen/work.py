@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from loopcost.codegen import instructions, libraries
 from loopcost.codegen.hlo import COLLECTIVES, Computation, Module, Operation, numbers
+from loopcost.fusing.kernel import launch
 
 _ARITHMETIC = frozenset({
     "add", "subtract", "multiply", "divide", "negate", "maximum", "minimum", "power", "sqrt",
@@ -59,7 +60,7 @@ class Work:
                 work.instructions["issued"] += issued
             elif inner.opcode.startswith(COLLECTIVES):  # What crosses between cards has no price.
                 work.uncounted.add(inner.opcode.removesuffix("-start"))
-            elif inner.opcode in _OPAQUE:
+            elif inner.opcode in _OPAQUE and not launch.timing_in(inner.attributes):
                 work.uncounted.add(inner.target or inner.opcode)
             else:
                 for step, steps_around, times in _on_elements(inner, its_around, module):

@@ -13,7 +13,8 @@ from loopcost._jax.traced import TracedScan
 from loopcost.fusing import chunks, invariants, sizes
 from loopcost.fusing.algebra import columns
 from loopcost.fusing.decision import decide
-from loopcost.fusing.operations import operation_of
+from loopcost.fusing.kernel import whole_loop
+from loopcost.fusing.operations import operation_of, written_out
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def laid_open(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
 class _DroppingRules(FinalRewrite):
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        return marks.is_mark(eqn) or kinds.has_custom_derivative(eqn)
+        has_rules = kinds.has_custom_derivative(eqn) or kinds.is_high_level_numpy(eqn)
+        return marks.is_mark(eqn) or has_rules
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         return self.function(traced.primal_program(eqn, args))()
@@ -62,6 +64,10 @@ class _Deciding(FinalRewrite):
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         if not kinds.is_loop(eqn):
             return _written_out(eqn, args, self.target.platform)
+        if self.target.platform == "cuda":
+            outputs = whole_loop.as_one_kernel(eqn, args, self.target)
+            if outputs is not None:
+                return outputs
         decision = decide(eqn, self.target)
         if not decision.makes_one_kernel:
             return _Deciding(self.target, is_in_a_loop=True).inside(eqn, args)
@@ -88,7 +94,4 @@ class _WritingAllOut(FinalRewrite):
 def _written_out(eqn: core.JaxprEqn, args: Leaves, platform: str) -> Leaves:
     operation = operation_of(eqn)
     assert operation
-    loop = columns.rolled if platform == "cpu" else columns.unrolled
-    # A user's stricter rules of promotion are for their own code.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return operation.write_out(loop, *map(jax.numpy.asarray, args))
+    return written_out(operation, columns.rolled if platform == "cpu" else columns.unrolled, args)

@@ -1,7 +1,7 @@
 """An equation that `algebra/` can write out: its kind, its size, and the function that does it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -57,6 +57,12 @@ def operation_of(eqn: core.JaxprEqn) -> Operation | None:
         "tridiagonal solve": _tridiagonal_solve,
     }
     return readers.get(traced.name, _factorisation)(traced)
+
+
+def written_out(operation: Operation, loop: ColumnLoop, operands: Sequence[jax.Array]) -> Leaves:
+    # A user's stricter rules of promotion are for their own code.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return operation.write_out(loop, *map(jnp.asarray, operands))
 
 
 def _over_a_batch(function: Callable[..., Leaves], batch_axes: int) -> Callable[..., Leaves]:

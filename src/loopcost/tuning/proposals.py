@@ -198,9 +198,9 @@ class Proposals:
         found.append(min(self.estimates, key=self.bytes))
         return sorted(dict.fromkeys(found), key=lambda plan: self.estimate(plan).seconds)
 
-    def refinements(self, plan: Plan, can_time: bool) -> list[Plan]:
+    def refinements(self, plan: Plan) -> list[Plan]:
         # A plan that writes its loops out in Python leaves `fuse` nothing to work on.
-        may_gain = can_time and self.problem.may_gain_from_fuse
+        may_gain = self.problem.may_gain_from_fuse
         found = [plan.fused()] if may_gain and would_change(self.problem.jaxpr(plan).jaxpr) else []
         for place, (site, setting) in enumerate(
             zip(self.problem.sites, plan.settings, strict=False)
@@ -211,12 +211,12 @@ class Proposals:
             found.append(self._with_limit(4 * self.estimate(plan).bytes))
         return found
 
-    def rivals(self, leader: Plan, room: float, can_time: bool) -> list[Plan]:
+    def rivals(self, leader: Plan, room: float) -> list[Plan]:
         """What is worth timing against the leader: its refinements, and plans that seem as fast."""
         slowest_s = WORTH_TIMING * self.estimate(leader).seconds
         offered = self.within(MEMORY_SLACK[0] * room) if not leader.is_fused else []
         close = [p for p in offered if p != leader and self.estimate(p).seconds <= slowest_s]
-        first, *others = [*self.refinements(leader, can_time), leader]
+        first, *others = [*self.refinements(leader), leader]
         return list(dict.fromkeys([first, *close[:MOST_RIVALS_BY_SHAPES], *others]))
 
     def what_no_setting_saves(self) -> str:

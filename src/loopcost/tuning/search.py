@@ -172,9 +172,7 @@ class _Search:
         while leader not in former:
             former.append(leader)
             can_time = self.target.bench is not None
-            rivals = (
-                self.proposals.rivals(leader, self.target.room, can_time) if self.budget else []
-            )
+            rivals = self.proposals.rivals(leader, self.target.room) if self.budget else []
             for plan in rivals:
                 if self._has_time_to_compile():
                     self._try(plan)
