@@ -27,7 +27,7 @@ IN_PLACE_OF_CUDA = """
 #define __device__
 #define __global__
 #define __noinline__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 struct Place { int x; };
 extern Place threadIdx, blockIdx;

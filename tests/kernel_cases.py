@@ -180,6 +180,7 @@ def algebra(size=3, dtype="float32"):
             (cho_solve((root, True), b), solve_triangular(root, b, trans="T", lower=True)),
             (jnp.linalg.solve(a + size * jnp.eye(size)[::-1], b), jnp.linalg.qr(a)[1]),
             jnp.argsort(b.real),
+            jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(definite[::-1]), b),
             lax.linalg.tridiagonal_solve(
                 side.at[0].set(0), 4 * side, side.at[-1].set(0), b[:, None]
             ),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import kernel_cases as cases
 import numpy as np
 import pytest
-from emulator import emulated, lowering_for_a_card
+from emulator import call_on_the_cpu, emulated, lowering_for_a_card
 from jax import lax
 from kernel_cases import normal
 
@@ -214,3 +214,11 @@ def test_the_emulator_finds_a_read_out_of_bounds(monkeypatch):
     monkeypatch.setattr("loopcost.fusing.kernel.planning.kernel_for", overrunning)
     with pytest.raises(Exception, match="heap-buffer-overflow"):
         emulated(loopcost.fuse(repeated(jnp.sin)))(1.0)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_the_trial_kernel_tells_whether_a_launch_works(works, monkeypatch):
+    cpus = jax.local_devices(backend="cpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend: cpus)
+    monkeypatch.setattr(launch, "call", call_on_the_cpu if works else no_kernel)
+    assert (launch._failure_of_a_trial() is None) == works

@@ -10,11 +10,12 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives as p
 
-from loopcost._jax import avals
+from loopcost._jax import avals, gamma
 
 Name = Literal[
-    "product", "Cholesky", "triangular solve", "tridiagonal solve", "LU", "QR", "sort", "scatter"
-]
+    "product", "Cholesky", "triangular solve", "tridiagonal solve", "LU", "QR", "sort", "scatter",
+    "gamma function",
+]  # fmt: skip
 
 _OF_A_SCATTER = {"update_jaxpr", "update_consts", "dimension_numbers", "mode", "out_sharding"}
 _PROMISES_OF_A_SCATTER = {"indices_are_sorted", "unique_indices"}
@@ -56,14 +57,17 @@ def read(eqn: core.JaxprEqn) -> TracedAlgebra | None:
 
     It is None for any other equation, and for one that plain arithmetic would not reproduce.
     """
+    if gamma.is_a_call(eqn) and _is_plain(eqn.invars[0].aval):
+        options = {"function": gamma.plain_form_of(eqn)}
+        return TracedAlgebra("gamma function", [avals.shape_of(eqn.invars[0].aval)], options)
     name = _NAMES.get(eqn.primitive)
     if name is None or not eqn.params.keys() <= KNOWN_PARAMETERS[eqn.primitive]:
         return None
     if not all(_is_plain(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
         return None
-    options = _options(name, eqn)
+    found = _options(name, eqn)
     shapes = [avals.shape_of(atom.aval) for atom in eqn.invars]
-    return None if options is None else TracedAlgebra(name, shapes, options)
+    return None if found is None else TracedAlgebra(name, shapes, found)
 
 
 def _is_plain(aval: jax.core.AbstractValue) -> bool:

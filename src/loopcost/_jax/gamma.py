@@ -14,7 +14,6 @@ from jax.extend.mlir.dialects import chlo
 from jax.interpreters import mlir
 
 from loopcost._jax import versions
-from loopcost._jax.leaves import Leaves
 
 
 def _lowered_to(operation: Callable[[ir.Value], ir.Value], name: str) -> core.Primitive:
@@ -39,6 +38,5 @@ def is_a_call(eqn: core.JaxprEqn) -> bool:
     return versions.CALLS_A_LIBRARY_FOR_GAMMA and eqn.primitive in _PLAIN
 
 
-def written_out(eqn: core.JaxprEqn, args: Leaves) -> Leaves:
-    result: jax.Array = _PLAIN[eqn.primitive].bind(*args)
-    return [result]
+def plain_form_of(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array]:
+    return _PLAIN[eqn.primitive].bind

@@ -2,7 +2,7 @@
 
 Its `SmallWhileLoopHoistingPass` wraps a loop that it accepts in a call with the attribute below.
 Any call with that attribute is compiled as one kernel. Before JAX 0.12.1 it then fails to compile
-if it holds anything that needs the runtime, so only primitives known to be safe are listed.
+if it holds anything that needs the runtime.
 What a loop costs outside a kernel is in https://github.com/jax-ml/jax/issues/36799.
 """
 
@@ -15,32 +15,19 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from loopcost._jax import avals, kinds, versions
+from loopcost._jax import avals, kinds, lowered, versions
 from loopcost._jax.leaves import Leaves, spread
 
 ATTRIBUTE = "xla_cpu_small_call"
 
-_ON_ELEMENTS = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type bitcast_convert_type cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
-"""
-_MOVING_DATA = """
-    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice empty empty2 gather iota
-    name optimization_barrier pad platform_index reshape rev slice split squeeze stack stop_gradient
-    tile transpose unstack unvmap_all unvmap_any unvmap_max nonbatchable select_if_vmap
-"""
-_REDUCING = """
-    argmax argmin cumlogsumexp cummax cummin cumprod cumsum reduce_and reduce_max reduce_min
-    reduce_or reduce_prod reduce_sum
-"""
-_DRAWING = "random_bits random_fold_in random_seed random_split random_unwrap random_wrap"
-_OURS = "any_in_batch batch_first forward_mode_only if_batched untransposable"
-PLAIN_PRIMITIVES = frozenset(
-    f"{_ON_ELEMENTS} {_MOVING_DATA} {_REDUCING} {_DRAWING} {_OURS}".split()
-)
+NEED_THE_RUNTIME = frozenset({
+    "custom_call", "cholesky", "triangular_solve", "dot_general", "dot", "sort", "fft",
+    "convolution", "scatter", "select_and_scatter", "rng", "rng_bit_generator", "composite",
+    "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "collective_permute",
+    "collective_broadcast", "partition_id", "replica_id", "manual_computation", "send", "recv",
+    "infeed", "outfeed",
+})  # fmt: skip
+"""StableHLO's libraries, sorts, transforms, convolutions and collectives."""
 _SCATTERS = frozenset({"scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"})
 _READ_A_PART = frozenset({"dynamic_slice", "gather", "slice"})
 _WRITE_A_PART = _SCATTERS | {"dynamic_update_slice"}
@@ -52,11 +39,14 @@ def fits_in_a_kernel(eqn: core.JaxprEqn) -> bool:
         # XLA turns a scatter of one index into a dynamic_update_slice.
         indices = math.prod(avals.shape_of(eqn.invars[1].aval)[:-1])
         return versions.LOOPS_BECOME_ONE_KERNEL or indices == 1
-    if kinds.is_product(
-        eqn
-    ):  # XLA drops a product of empty arrays, as dynamax makes with no input.
+    # XLA drops a product of empty arrays, as dynamax makes with no input.
+    if kinds.is_product(eqn):
         return any(_holds_no_data(atom.aval) for atom in eqn.invars)
-    return eqn.primitive.name in PLAIN_PRIMITIVES and not kinds.uses_rbg(eqn)
+    # Under `vmap`, or with other sizes, `rbg` keys may be lowered in another way.
+    if eqn.effects or kinds.is_callback(eqn) or kinds.uses_rbg(eqn):
+        return False
+    operations = lowered.operations_on_a_cpu(eqn)
+    return operations is not None and not operations & NEED_THE_RUNTIME
 
 
 def elements_touched(eqn: core.JaxprEqn) -> int:

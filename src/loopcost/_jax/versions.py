@@ -15,6 +15,9 @@ of a loop whose step touched over 1 KiB."""
 CALLS_A_LIBRARY_FOR_GAMMA = jax.__version_info__ >= (0, 12, 1)
 """Before JAX 0.12.1, `lgamma` and `digamma` were lowered to plain arithmetic."""
 
+NAN_PART_GIVES_NAN_SIZE = jax.__version_info__ < (0, 12)
+"""From JAX 0.12, `abs(complex(inf, nan))` is infinite, as in C."""
+
 STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
 """Before JAX 0.12.2, a scan's derivative saved a value that is the same at every step only once."""
 

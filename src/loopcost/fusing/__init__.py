@@ -1,1 +1,1 @@
-"""`loopcost.fuse`: mark each loop, decide for it when it is lowered, and write its algebra out."""
+"""`loopcost.fuse`: mark each loop, and make it one kernel when it is lowered, if that gains."""

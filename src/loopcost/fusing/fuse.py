@@ -1,4 +1,4 @@
-"""`loopcost.fuse`: make a small loop one kernel, by writing out its linear algebra."""
+"""`loopcost.fuse`: make a small loop one kernel, on a CPU or a GPU."""
 
 from collections.abc import Callable
 
@@ -10,11 +10,11 @@ from loopcost.fusing.marking import Marking, may_gain
 
 
 def fuse(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
-    """The same function, with its small loops written so that XLA compiles each as one kernel.
+    """The same function, in which each small loop is one kernel.
 
-    It writes out products, Cholesky, LU, QR, triangular and tridiagonal solves, short sorts and
-    scatters, where the loop gains by that. Only rounding changes. Wrap a loss or its gradient, and
-    put the result under `jax.jit`.
+    On an NVIDIA GPU it compiles that kernel itself. On a CPU, XLA does so once `fuse` has written
+    out the loop's linear algebra. A loop that would not gain stays as it is, and only rounding
+    changes. Wrap a loss or its gradient, and put the result under `jax.jit`.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, and returns one to call; not {function!r}")

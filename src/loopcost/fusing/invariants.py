@@ -32,7 +32,8 @@ def _may_move(eqn: core.JaxprEqn) -> bool:
 
 class _Hoisting(Rewrite):
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        return kinds.is_scan(eqn)
+        """Out of a scan of no steps, a `sqrt(0)` would bring a NaN that the gradient never had."""
+        return kinds.is_scan(eqn) and TracedScan.of(eqn).length != 0
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         loop = TracedScan.of(eqn)

@@ -26,6 +26,7 @@ from loopcost.fusing.algebra.columns import ColumnLoop
 
 Kind = Name | Literal["product with a vector"]
 
+WORK_OF_A_GAMMA_FUNCTION = 16
 _OF_ONE_MATRIX: dict[Name, Callable[..., Leaves]] = {
     "Cholesky": cholesky.cholesky,
     "triangular solve": triangular.triangular_solve,
@@ -54,6 +55,7 @@ def operation_of(eqn: core.JaxprEqn) -> Operation | None:
         "product": _product,
         "sort": _sort,
         "scatter": _scatter,
+        "gamma function": _gamma_function,
         "tridiagonal solve": _tridiagonal_solve,
     }
     return readers.get(traced.name, _factorisation)(traced)
@@ -103,6 +105,11 @@ def _product(traced: TracedAlgebra) -> Operation:
         )
     # `vmap` makes a batch into more rows or columns, if the other operand is shared.
     return Operation("product", max(fewer, sizes.summed), math.prod(sizes), write_out)
+
+
+def _gamma_function(traced: TracedAlgebra) -> Operation:
+    work = WORK_OF_A_GAMMA_FUNCTION * math.prod(traced.shapes[0])
+    return Operation(traced.name, 1, work, lambda _, x: [traced.options["function"](x)])
 
 
 def _sort(traced: TracedAlgebra) -> Operation:

@@ -42,6 +42,7 @@ _CPU: dict[Kind, Largest] = {
     "QR": Largest(16, 12, 12, 6),
     "sort": Largest(16, 8, 8, 8),
     "scatter": Largest(32, 2, 0, 0),
+    "gamma function": Largest(1, 1, 0, 0),
 }
 LARGEST_ON_A_GPU = 4
 _LARGEST_ON_AN_OLDER_CPU = 4

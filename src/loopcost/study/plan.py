@@ -40,6 +40,8 @@ class Priority(IntEnum):
     """The rest of the four curves."""
     PROTOCOL = auto()
     """The first thread's loop, timed as that thread timed it."""
+    ONE_KERNEL = auto()
+    """Small loops on a card, as `fuse`'s kernel. Each takes seconds."""
     HALTING = auto()
     CONTROLS = auto()
     MOSAIC = auto()

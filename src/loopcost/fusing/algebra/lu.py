@@ -19,8 +19,9 @@ def lu(loop: ColumnLoop, a: jax.Array) -> list[jax.Array]:
         a, pivots, permutation = factors
         # LAPACK takes the first of the largest, and sizes a complex number by |re| + |im|.
         candidates = index_in(a, j, axis=1)
-        sizes = abs(candidates.real) + abs(candidates.imag)
-        largest = lax.argmax(jnp.where(rows >= j, sizes, -1), 0, "int32")
+        sizes = jnp.where(rows >= j, abs(candidates.real) + abs(candidates.imag), -1)
+        # Not an argmax, which JAX cannot lower for a float64 once a local `enable_x64` has ended.
+        largest = jnp.where((sizes < sizes.max()) | (rows < j), len(a), rows).min()
 
         def swapped(array: jax.Array, place: jax.Array) -> jax.Array:
             others = jnp.where(place == largest, index_in(array, j), array)
@@ -36,3 +37,17 @@ def lu(loop: ColumnLoop, a: jax.Array) -> list[jax.Array]:
 
     init = a, avals.varying_like(a, steps), avals.varying_like(a, rows)
     return list(loop(len(steps), eliminate, init))
+
+
+def permutation(pivots: jax.Array, size: int) -> jax.Array:
+    """As `lax.linalg.lu_pivots_to_permutation`, with any batch in front."""
+    places = lax.iota(pivots.dtype, size)
+
+    def swap(j: jax.Array, order: jax.Array) -> jax.Array:
+        is_the_pivot = places == index_in(pivots, j, axis=-1)[..., None]
+        at_the_pivot = jnp.where(is_the_pivot, order, 0).sum(-1, order.dtype, keepdims=True)
+        others = jnp.where(is_the_pivot, index_in(order, j, axis=-1)[..., None], order)
+        return jnp.where(places == j, at_the_pivot, others)
+
+    start = avals.varying_like(pivots, jnp.broadcast_to(places, (*pivots.shape[:-1], size)))
+    return lax.fori_loop(0, pivots.shape[-1], swap, start)

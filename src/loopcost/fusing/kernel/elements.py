@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import jax.numpy as jnp
 import numpy as np
 
+from loopcost._jax import versions
 from loopcost.fusing.kernel.indices import choose
 from loopcost.fusing.kernel.program import DeclinedError
 from loopcost.fusing.kernel.statements import (
@@ -96,6 +97,8 @@ _OF_COMPLEX_NUMBERS = {
     "real": "{a}.re",
     "imag": "{a}.im",
 }
+if versions.NAN_PART_GIVES_NAN_SIZE:
+    _OF_COMPLEX_NUMBERS["abs"] += " + ({a}.re == {a}.re && {a}.im == {a}.im ? 0 : {a}.re + {a}.im)"
 _FORMS = {"b": _OF_TRUTHS, "i": _OF_INTEGERS, "u": _OF_INTEGERS, "f": _OF_FLOATS}
 _FORMS["c"] = _OF_COMPLEX_NUMBERS
 _COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}

@@ -1,7 +1,6 @@
 """Reading a step from the StableHLO that JAX lowers it to for a GPU.
 
-StableHLO has a specification, and changes little between versions of JAX. Whatever is not known
-here, be it a type or one attribute, declines the loop.
+Whatever is not known here, be it a type or one attribute, declines the loop.
 """
 
 import re
@@ -11,21 +10,17 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.typing import DTypeLike
 
-from loopcost._jax import sources
+from loopcost._jax import lowered, sources
 from loopcost._jax.leaves import Leaves
-from loopcost._jax.on_bits import traced_on_bits
 from loopcost.fusing.kernel.program import DeclinedError, Op, Region, Shape, Var
 
 ANY_INSTANCE = "any_instance"
 """A call of our own in a batched while loop: whether any instance of this thread's goes on."""
 
-_TO_PLAIN_ARITHMETIC = (
-    "builtin.module(func.func(chlo-legalize-to-stablehlo, stablehlo-complex-math-expander))"
-)
 _DTYPES: dict[str, DTypeLike] = {
     "i1": jnp.bool, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32,
     "f64": jnp.float64, "complex<f32>": jnp.complex64, "complex<f64>": jnp.complex128,
@@ -53,10 +48,7 @@ _DIMENSION_NUMBERS = {
 
 
 def read(step: Callable[..., Leaves], types: Sequence[jax.core.AbstractValue]) -> Region:
-    module = traced_on_bits(step, types).lower(lowering_platforms=("cuda",)).compiler_ir()
-    assert module
-    stablehlo.register_stablehlo_passes()
-    passmanager.PassManager.parse(_TO_PLAIN_ARITHMETIC, module.context).run(module.operation)
+    module = lowered.module_of(step, types, "cuda")
     functions = ir.SymbolTable(module.operation)
     region = _Reader(functions, ()).region(functions["main"].regions[0])
     if len(region.arguments) != len(types):

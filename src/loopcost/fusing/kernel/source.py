@@ -81,7 +81,7 @@ def kernel_for(loop: Loop, instances: Instances, threads: int) -> Kernel:
     ]
     source = "\n".join([
         files(__package__).joinpath("header.cuh").read_text(),
-        f'extern "C" __global__ void __launch_bounds__({block}) {NAME}({declared}) {{',
+        f'extern "C" __global__ void __launch_bounds__({block}, 1) {NAME}({declared}) {{',
         textwrap.indent("\n".join(lines), "  "),
         "}\n",
     ])  # fmt: skip

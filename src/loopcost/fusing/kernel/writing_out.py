@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from loopcost._jax import gamma, kinds, traced
+from loopcost._jax import avals, kinds, traced
 from loopcost._jax.leaves import Leaves
 from loopcost._jax.rewriting import FinalRewrite
 from loopcost._jax.traced import TracedWhile
 from loopcost.fusing import sizes
-from loopcost.fusing.algebra import columns
+from loopcost.fusing.algebra import columns, lu
 from loopcost.fusing.kernel.reading import ANY_INSTANCE
 from loopcost.fusing.operations import Operation, operation_of, written_out
 
@@ -27,15 +27,20 @@ class WritingOut(FinalRewrite):
         is_batched = kinds.is_while(eqn) and TracedWhile.of(eqn).is_batched
         is_unrolled = kinds.is_scan(eqn) and traced.unroll_of(eqn) != 1
         is_small_algebra = bool(library_call_of(eqn)) and sizes.is_small_algebra(eqn)
-        return is_batched or is_unrolled or is_small_algebra or gamma.is_a_call(eqn)
+        return (
+            is_batched
+            or is_unrolled
+            or is_small_algebra
+            or kinds.turns_pivots_to_a_permutation(eqn)
+        )
 
     def replace(self, eqn: core.JaxprEqn, args: Leaves) -> Leaves:
         if kinds.is_while(eqn):
             return self._each_stops_by_itself(TracedWhile.of(eqn), args)
         if kinds.is_scan(eqn):
             return self.rebuild_scan(traced.with_unroll(eqn, 1), args)
-        if gamma.is_a_call(eqn):
-            return gamma.written_out(eqn, args)
+        if kinds.turns_pivots_to_a_permutation(eqn):  # On a GPU alone, that is a library's call.
+            return [lu.permutation(args[0], avals.shape_of(eqn.outvars[0].aval)[-1])]
         operation = library_call_of(eqn)
         assert operation
         return written_out(operation, columns.rolled, args)

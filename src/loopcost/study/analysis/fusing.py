@@ -13,6 +13,26 @@ from loopcost.study.analysis.select import leading, one
 CLEAR_GAIN = 1.2
 """How many times as fast a fused loop must be for its size to count as one that gains."""
 
+AS_WRITTEN, UNROLLED, WRITTEN_OUT = "as written", "unroll=8", "algebra written out"
+ONE_KERNEL, PROTOTYPE, ON_THE_HOST = "one kernel", "one kernel (prototype)", "on the host's CPU"
+RUNGS = AS_WRITTEN, UNROLLED, WRITTEN_OUT, ONE_KERNEL, PROTOTYPE, ON_THE_HOST
+"""The ways to run a small loop on a machine with a card."""
+_RUNG_OF_A_VARIANT = {
+    "lax.scan": AS_WRITTEN,
+    "lax.scan unroll=8": UNROLLED,
+    "fuse": WRITTEN_OUT,
+    "fuse with its kernel": ONE_KERNEL,
+    "on the host's CPU, fused": ON_THE_HOST,
+}
+_RUNG_OF_THE_PROTOTYPES = {
+    "as written": AS_WRITTEN,
+    "unroll=8": UNROLLED,
+    "fuse at c31bb3e": WRITTEN_OUT,
+    "prototype kernel": PROTOTYPE,
+    "compute_on for the whole": ON_THE_HOST,
+}
+PROTOTYPES_DAY = "2027-01-02"
+
 
 def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
     """A row for each point of `fusion`. Times are over stock JAX's at its best `unroll`."""
@@ -30,6 +50,20 @@ def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
     if not found:
         raise select.MissingError(select.failures(rows))
     return pd.DataFrame(found)
+
+
+def on_a_card(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of `fusion`, under the names of `RUNGS`. Other unrolls and orders are left out."""
+    return rows.assign(variant=rows.variant.map(_RUNG_OF_A_VARIANT)).dropna(subset="variant")
+
+
+def prototype() -> pd.DataFrame:
+    """The H100's times with a prototype of the kernel, under the names of `RUNGS`."""
+    rows = pd.read_csv(shipped.PROTOTYPE)
+    rows = rows.assign(variant=rows.variant.map(_RUNG_OF_THE_PROTOTYPES)).dropna(subset="variant")
+    facts = {"kind": "measured", "platform": "gpu", "status": "ok", "steady": True, "commit": None}
+    facts |= {"run": "prototype", "when": PROTOTYPES_DAY, "backend": "", "borrowed": False}
+    return rows.assign(**facts)
 
 
 def on_each_version() -> pd.DataFrame:

@@ -41,6 +41,14 @@ def of_bars(data: pd.DataFrame) -> str:
     return _by_panel(f"Bars of {x} against the way of writing the loop.", readings)
 
 
+def of_rungs(data: pd.DataFrame) -> str:
+    x, y = data.columns[3:5]
+    readings: dict[str, list[str]] = {}
+    for series, value, loop in data[["series", x, y]].itertuples(index=False):
+        readings.setdefault(loop, []).append(f"{series}, {_number(value)}")
+    return _by_panel(f"Points of {x} against the way of running each loop.", readings)
+
+
 def of_agreement(data: pd.DataFrame, band: float) -> str:
     x, y = data.columns[3:5]
     inside = (data[y] / data[x]).between(1 / band, band).sum()

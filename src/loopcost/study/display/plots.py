@@ -13,7 +13,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from loopcost.study.analysis import select
+from loopcost.study.analysis import fusing, select
 from loopcost.study.analysis.standings import DEFAULT
 from loopcost.study.analysis.two_loops import ON_THE_STEP
 from loopcost.study.display import alt_text
@@ -42,6 +42,14 @@ KINDS: dict[str, dict[str, object]] = {
     "compiled": {"linestyle": "-.", "marker": "s", "mfc": "white"},
     "predicted": {"linestyle": "--", "marker": "x", "mew": 1.2},
     "reported": {"linestyle": "", "marker": "D", "mfc": "none", "ms": 7},
+}
+RUNG_STYLES = {
+    fusing.AS_WRITTEN: (BLACK, "o"),
+    fusing.UNROLLED: (GREY, "|"),
+    fusing.WRITTEN_OUT: (ORANGE, "^"),
+    fusing.ONE_KERNEL: (BLUE, "s"),
+    fusing.PROTOTYPE: (BLUE, "s"),
+    fusing.ON_THE_HOST: (GREEN, "x"),
 }
 PHONE_INCHES, ROW_INCHES = 3.7, 10
 BAND = 2
@@ -260,6 +268,36 @@ def throughput(rows: pd.DataFrame, width: float = 6.4) -> Chart:
     places = {"panel": panels, "series": rows.variant, "kind": rows.kind}
     data = pd.DataFrame(places | {"tokens a second / lax.scan": rows.speed, "batch": rows.batch})
     return Chart(partial(_draw_bars, data, width), data, alt_text.of_bars(data))
+
+
+def _draw_rungs(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
+    x, y = data.columns[3:5]
+    figure, (ax,) = _panels([""], width, 1.5 + 0.4 * data[y].nunique(), is_narrow)
+    data = data.assign(
+        **{y: data[y].map(partial(textwrap.fill, width=LABEL_COLUMNS[is_narrow] + 4))}
+    )
+    ways = [way for way in fusing.RUNGS if way in set(data.series)]
+    spans = data.groupby(y, sort=False)[x]
+    ax.hlines(list(spans.groups), spans.min(), spans.max(), color="#cccccc", lw=1, zorder=1)
+    for way in ways:
+        own, (colour, marker) = data[data.series == way], RUNG_STYLES[way]
+        ax.plot(own[x], own[y], marker, color=colour, ms=7, mew=1.4, mec=colour, label=way)
+    ax.set(xscale="log", xlabel=x)
+    ax.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+    ax.invert_yaxis()
+    columns = 2 if is_narrow else 3
+    figure.legend(
+        loc="outside lower center", ncols=columns, frameon=False, fontsize=SMALLEST_FONT_PT
+    )
+    return figure
+
+
+def rungs(rows: pd.DataFrame, width: float = 7.2) -> Chart:
+    """For each `loop`, a mark for the time of each way to run it."""
+    rows = _drawable(rows, "seconds")
+    places = {"panel": "", "series": rows.variant, "kind": rows.kind}
+    data = pd.DataFrame(places | {"ms a call": 1e3 * rows.seconds, "loop": rows.loop})
+    return Chart(partial(_draw_rungs, data, width), data, alt_text.of_rungs(data))
 
 
 def _draw_agreement(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:

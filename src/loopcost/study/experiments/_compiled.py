@@ -21,6 +21,10 @@ def record(found: Explanation, **facts: object) -> Record:
     That is worked out from its `kernel_table` whenever it is read, with the constants fitted then.
     """
     facts |= {name: getattr(found, name) for name in (*LAUNCH_FACTS, *WORK_FACTS)}
+    if (
+        found.fused_loops
+    ):  # The table lacks the steps inside `fuse`'s kernels, and so gives no time.
+        facts["kernel_table"] = None
     return Record(
         "", "compiled", "ok", "", found.trace_s, found.compile_s, found.temp_bytes, facts=facts
     )

@@ -8,16 +8,20 @@ import jax
 from jax import lax
 
 from loopcost.fusing.fuse import fuse
+from loopcost.fusing.kernel import launch
 from loopcost.loops.with_scan import with_scan
 from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
-from loopcost.workloads import filters, operations, other_packages
+from loopcost.workloads import field, filters, operations, other_packages
 from loopcost.workloads.catalogue import PLAIN
 from loopcost.workloads.filters import Problem
 
 Function = Callable[..., object]
 FUSED, FUSED_AFTER = Variant("fuse"), Variant("fuse around the gradient")
+WITH_ITS_KERNEL = Variant("fuse with its kernel")
+"""`fuse` on a card. In a card's run, the plain name means only the algebra written out."""
+ON_THE_HOST = Variant("on the host's CPU, fused")
 MANY_SENSORS = "kalman, a sensor a state"
 PASSES = ("value", "gradient")
 
@@ -32,6 +36,8 @@ def problem(loop: str, n: int, size: int) -> Problem:
         other_packages.require("diffrax")
         rates = jax.numpy.array(other_packages.ROBERTSON_RATES)
         return Problem(other_packages.diffrax_loss, (rates,))
+    if loop in field.REPORTS:
+        return field.REPORTS[loop].build(n)
     if loop in operations.OPERATIONS:
         return operations.one_operation(loop, n, size)
     return filters.PROBLEMS[loop](n, size)
@@ -49,11 +55,28 @@ def _fused(function: Function) -> Function:
     return quietly
 
 
+def fused_for(is_a_card: bool) -> Variant:
+    return WITH_ITS_KERNEL if is_a_card else FUSED
+
+
+def _with_its_kernel(function: Function) -> Function:
+    """Without its kernel, `fuse` would be timed under a name that is false."""
+
+    def checked(*args: object) -> object:
+        if problem := launch.why_it_cannot():
+            raise NotImplementedError(problem)
+        return _fused(function)(*args)
+
+    return checked
+
+
 def written_as(variant: Variant, loss: Function, of: str) -> Function:
     """The loss, or its value and gradient."""
     if variant == FUSED_AFTER:
         return _fused(jax.value_and_grad(loss))
-    if variant == FUSED:
+    if variant == WITH_ITS_KERNEL:
+        loss = _with_its_kernel(loss)
+    elif variant in (FUSED, ON_THE_HOST):
         loss = _fused(loss)
     elif variant != PLAIN:
         loss = with_scan(loss, partial(lax.scan, unroll=int(variant.options["unroll"])), None)
@@ -62,4 +85,9 @@ def written_as(variant: Variant, loss: Function, of: str) -> Function:
 
 def entries(found: Problem, variants: list[Variant], of: str) -> dict[Variant, Entry]:
     check = AgreesWithFirst()
-    return {v: Entry(written_as(v, found.loss, of), found.args, check) for v in variants}
+
+    def args_of(variant: Variant) -> tuple[object, ...]:
+        is_moved = variant == ON_THE_HOST
+        return jax.device_put(found.args, jax.devices("cpu")[0]) if is_moved else found.args
+
+    return {v: Entry(written_as(v, found.loss, of), args_of(v), check) for v in variants}

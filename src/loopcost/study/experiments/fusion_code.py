@@ -1,4 +1,4 @@
-"""Loops of small linear algebra, compiled: one kernel or not on a CPU, and launches on an H100."""
+"""Small loops, compiled: one kernel or not on a CPU, and launches on an H100."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,17 +10,20 @@ from loopcost.codegen.hlo import Module
 from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Job, Jobs, _compiled, _fusing
-from loopcost.study.experiments._fusing import FUSED
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
 from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.field import REPORTS
 from loopcost.workloads.filters import PROBLEMS
 
+TRIPS_OF_THE_SAMPLER = 8
+"""What its inner while loop is counted as. No other loop here has an unknown length."""
 _WORK = ("fusion", "custom-call", "dot", "copy")
 
 
 def points(plan: Plan) -> Iterator[Point]:
     cases = [("CPU", "Cholesky", "value"), ("CPU", "kalman", "value")]
     cases += [("H100", loop, "gradient") for loop in PROBLEMS if loop != "orbits"]
+    cases += [("H100", loop, report.of) for loop, report in REPORTS.items()]
     for card, loop, of in cases if plan.full else ():
         params = {"card": card, "loop": loop, "n": 1000, "size": 4, "of": of}
         yield Point(params, Priority.COMPILED, env=NO_DEVICE, side_by_side=True)
@@ -49,10 +52,12 @@ def work(plan: Plan, card: str, loop: str, n: int, size: int, of: str) -> Jobs:
     def run(variant: Variant) -> Record:
         function = _fusing.written_as(variant, loss, of)
         if card != "CPU":
-            return _compiled.record(explain_for_a_card(function, *args, card=card))
+            on_a_card = explain_for_a_card(function, *args, card=card, trips=TRIPS_OF_THE_SAMPLER)
+            return _compiled.record(on_a_card)
         found = explain_for_a_cpu(function, args, ())
         facts = {"one_kernel": found.parts[0].one_kernel, "explained": repr(found)}
         return Record("", facts=facts | {"excerpt": _excerpt(found.hlo)})
 
-    jobs = {v: Job(partial(run, v), _fusing.written_as(v, loss, of), args) for v in (PLAIN, FUSED)}
+    variants = PLAIN, _fusing.fused_for(is_a_card=card != "CPU")
+    jobs = {v: Job(partial(run, v), _fusing.written_as(v, loss, of), args) for v in variants}
     return Jobs(jobs, "compiled")
