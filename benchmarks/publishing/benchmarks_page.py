@@ -220,6 +220,18 @@ def numba(results: pd.DataFrame) -> Iterator[str]:
     )
 
 
+def random_steps(results: pd.DataFrame) -> Iterator[str]:
+    """Where `fuse` loses: `random_steps`"""
+    rows = rows_of(results, "random_steps", "lax.scan")
+    fused = rows.query("variant == 'fuse' and ratio > 0").sort_values("ratio", ascending=False)
+    worst = fused[["loop", "size", "columns", "batch", "dtype", "of", "ratio"]].head(3)
+    yield markdown(
+        worst.rename(columns={"loop": "step", "size": "rows", "ratio": "over stock JAX"}),
+        f"The worst of {len(fused)} random steps, {source(rows)}. Over all of them, the geometric "
+        f"mean is {gmean(fused.ratio):.2f}.",
+    )
+
+
 def flags(results: pd.DataFrame) -> Iterator[str]:
     """XLA's flags: `flags`"""
     rows = rows_of(results, "flags")
@@ -367,6 +379,7 @@ SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
     limits,
     fuse,
     numba,
+    random_steps,
     tune,
     gpu_model,
     builds,

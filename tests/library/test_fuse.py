@@ -332,7 +332,10 @@ def test_on_each_device_of_a_mesh():
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(partial(scanning, jnp.matmul), "small enough"), (lambda w: w[:2, :2] @ w[:2], "no loop")],
+    [
+        (partial(scanning, jnp.matmul), "too large to gain"),
+        (lambda w: w[:2, :2] @ w[:2], "no loop"),
+    ],
 )
 def test_it_warns_when_it_changes_nothing(function, cause):
     large = jnp.eye(64)

@@ -82,6 +82,7 @@ def test_a_scatter_that_applies_a_function():
     "algorithm",
     [lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32), lax.DotAlgorithmPreset.F32_F32_F32],
 )
+@pytest.mark.filterwarnings("ignore:loopcost.fuse makes no loop one GPU kernel")
 def test_a_product_keeps_the_algorithm_that_it_names(algorithm):
     def function(a):
         return looped(lambda h: lax.dot(jnp.sort(h), a, precision=algorithm), a)

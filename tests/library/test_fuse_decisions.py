@@ -133,7 +133,7 @@ def of_every_plain_kind(x, key):
 
 
 @on_an_older_xla
-def test_each_primitive_that_is_listed_as_plain_compiles_in_a_kernel():
+def test_each_primitive_that_becomes_plain_operations_compiles_in_a_kernel():
     def function(xs, key):
         return lax.map(lambda x: of_every_plain_kind(x, key), xs)
 
@@ -189,3 +189,82 @@ def test_a_scan_in_chunks_gives_the_same_outputs_and_gradient(monkeypatch, lengt
     )
     assert_close(*(step(*args) for step in steps))
     assert sizes
+
+
+ORDINARY_FUNCTIONS = {
+    "norm.cdf": jax.scipy.stats.norm.cdf,
+    "log2": lambda e: jnp.log2(1 + e * e),
+    "interp": lambda e: jnp.interp(e, jnp.linspace(-3, 3, 9), jnp.arange(9.0)),
+    "gammaln": lambda e: jax.scipy.special.gammaln(1 + e * e),
+    "t.logpdf": lambda e: jax.scipy.stats.t.logpdf(e, 3 + e * e),
+    "vonmises.pdf": lambda e: jax.scipy.stats.vonmises.pdf(e, 1 + e * e),
+    "ldexp": lambda e: jnp.ldexp(e, 2),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY_FUNCTIONS)
+def test_an_ordinary_function_does_not_keep_a_filter_out_of_its_kernel(name):
+    def loss(a):
+        def step(h, _):
+            root = jnp.linalg.cholesky(h @ h.T + 5 * jnp.eye(4))
+            return jnp.tanh(jnp.linalg.solve(root, a)), ORDINARY_FUNCTIONS[name](root[3, :2])
+
+        return lax.scan(step, a, length=5)[1].sum()
+
+    fused, a = jax.value_and_grad(loopcost.fuse(loss)), jnp.asarray(READINGS[:4])
+    assert is_one_kernel(loopcost.fuse(loss), a) and "custom_call" not in lowered(fused, a)
+    assert_close(jax.jit(fused)(a), jax.jit(jax.value_and_grad(loss))(a))
+
+
+@pytest.mark.skipif(not versions.BARRIERS_HOLD, reason="this XLA fuses through a barrier")
+def test_a_written_out_product_computes_a_costly_operand_once():
+    def oscillators(h, w):
+        return lax.scan(lambda h, _: (h + w @ jnp.sin(h), None), h, length=9)[0]
+
+    def sines(function):
+        compiled = jax.jit(function).lower(jnp.ones((8, 20)), jnp.eye(8)).compile()
+        return compiled.cost_analysis()["transcendentals"]
+
+    assert (
+        " dot("
+        not in jax.jit(loopcost.fuse(oscillators))
+        .lower(jnp.ones((8, 20)), jnp.eye(8))
+        .compile()
+        .as_text()
+    )
+    assert sines(loopcost.fuse(oscillators)) == sines(oscillators)
+
+
+def test_a_complex_qr_is_left_to_lapack_where_a_real_one_is_not():
+    def iterate(a):
+        return lax.scan(lambda q, _: (jnp.linalg.qr(a @ q)[0], None), a, length=9)[0]
+
+    assert "geqrf" in lowered(loopcost.fuse(iterate), jnp.eye(11, dtype="complex64"))
+    assert "geqrf" not in lowered(loopcost.fuse(iterate), jnp.eye(6))
+
+
+@pytest.mark.filterwarnings("error:loopcost.fuse")
+@pytest.mark.skipif(not versions.LOOPS_BECOME_ONE_KERNEL, reason="fuse asks for the kernel")
+def test_it_warns_of_a_loop_whose_dot_is_in_one_kernel_already_unless_that_is_batched():
+    def shrink(q):
+        return lax.scan(lambda q, _: (q / (1 + q @ q), None), q, length=100)[0]
+
+    with pytest.warns(UserWarning, match="changed nothing in shrink"):
+        jax.jit(loopcost.fuse(shrink))(jnp.ones(6))
+    assert "dot_general" not in lowered(jax.vmap(loopcost.fuse(shrink)), jnp.ones((3, 6)))
+
+
+def test_a_loop_of_no_steps_has_no_nan_in_its_gradient():
+    def loss(a):
+        return lax.scan(lambda h, _: (jnp.sqrt(a) @ h, None), a + 1, length=0)[0].sum()
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(loopcost.fuse(loss)))(jnp.zeros((4, 4))), 1)
+
+
+def test_an_inverse_in_a_local_float64():
+    def inverse(a):
+        with jax.enable_x64(True):
+            return jnp.linalg.inv(a.astype("float64")).astype("float32")
+
+    function, stack = partial(lax.map, inverse), jnp.asarray(READINGS[:20].reshape(5, 4, 4))
+    assert_close(jax.jit(loopcost.fuse(function))(stack), jax.jit(function)(stack))

@@ -17,6 +17,7 @@ import loopcost
 from loopcost._jax import avals
 from loopcost.fusing.kernel import barriers, launch, nvrtc, outcomes, source
 from loopcost.fusing.kernel.program import DeclinedError
+from loopcost.measure import digest
 from loopcost.workloads import filters
 
 LONG = 50
@@ -222,3 +223,20 @@ def test_the_trial_kernel_tells_whether_a_launch_works(works, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda backend: cpus)
     monkeypatch.setattr(launch, "call", call_on_the_cpu if works else no_kernel)
     assert (launch._failure_of_a_trial() is None) == works
+
+
+def test_a_programs_digest_has_its_kernel_only_where_a_card_may_run_it(monkeypatch):
+    monkeypatch.setattr(launch, "why_it_cannot", lambda: None)
+    function = loopcost.fuse(repeated(lambda x: jnp.linalg.solve(x, x.T)))
+
+    def digest_for_a_card():
+        with avals.for_a_card(True):
+            return digest.of_function(function, [jnp.eye(3)])
+
+    with outcomes.recording() as recorded:
+        digest.of_function(function, [jnp.eye(3)])
+    assert not recorded
+    first = digest_for_a_card()
+    assert digest_for_a_card() == first
+    monkeypatch.setattr(source, "NAME", "another")
+    assert digest_for_a_card() != first

@@ -50,6 +50,7 @@ class TracedAlgebra(NamedTuple):
     """The shapes of its operands."""
     options: Mapping[str, Any]
     """Its parameters, as the keywords of the function in `fusing/algebra/` that writes it out."""
+    is_complex: bool = False
 
 
 def read(eqn: core.JaxprEqn) -> TracedAlgebra | None:
@@ -67,7 +68,8 @@ def read(eqn: core.JaxprEqn) -> TracedAlgebra | None:
         return None
     found = _options(name, eqn)
     shapes = [avals.shape_of(atom.aval) for atom in eqn.invars]
-    return None if found is None else TracedAlgebra(name, shapes, found)
+    is_complex = jnp.issubdtype(avals.dtype_of(eqn.outvars[0].aval), jnp.complexfloating)
+    return None if found is None else TracedAlgebra(name, shapes, found, is_complex)
 
 
 def _is_plain(aval: jax.core.AbstractValue) -> bool:

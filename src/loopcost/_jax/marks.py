@@ -105,10 +105,11 @@ def marker_of(mark: core.JaxprEqn) -> Marker:
 
 
 def as_lowered(eqn: core.JaxprEqn) -> list[core.ClosedJaxpr]:
-    """What a mark becomes on each platform. Any other equation stays as it is, and gives none."""
+    """What a mark becomes on each platform that it may be for. Any other equation gives none."""
     if not is_mark(eqn):
         return []
-    functions = (partial(_lowered, Target(platform), **eqn.params) for platform in PLATFORMS)
+    platforms = ("cpu",) if avals.tracing_for_a_cpu() else PLATFORMS
+    functions = (partial(_lowered, Target(platform), **eqn.params) for platform in platforms)
     return [jaxprs.retraced(function, eqn.params["call_jaxpr"]) for function in functions]
 
 

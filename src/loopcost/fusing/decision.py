@@ -90,7 +90,7 @@ def _is_an_obstacle(eqn: core.JaxprEqn) -> bool:
     operation = operation_of(eqn)
     if versions.LOOPS_BECOME_ONE_KERNEL and operation and not kinds.has_a_batch_or_odd_type(eqn):
         is_tiny = operation.kind == "product" and operation.work <= LARGEST_PRODUCT_XLA_KEEPS**3
-        if is_tiny or operation.kind == "product with a vector":
+        if is_tiny or operation.is_an_outer_product or operation.kind == "product with a vector":
             return False
     return not one_kernel.fits_in_a_kernel(eqn)
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from jax.extend import core
 
-from loopcost._jax import jaxprs, kinds
+from loopcost._jax import avals, jaxprs, kinds, transformations, versions
+from loopcost._jax.marks import Target
 from loopcost._jax.wrapping import Arguments, Output, rewritten
+from loopcost.fusing.decision import decide
 from loopcost.fusing.marking import Marking, may_gain
 
 
@@ -22,7 +24,21 @@ def fuse(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:
 
 
 def would_change(jaxpr: core.Jaxpr) -> bool:
-    return any(map(may_gain, filter(kinds.is_loop, jaxprs.equations(jaxpr.eqns))))
+    loops = filter(kinds.is_loop, jaxprs.equations(jaxpr.eqns))
+    return any(may_gain(loop) and not _stays_one_kernel(loop) for loop in loops)
+
+
+def _stays_one_kernel(loop: core.JaxprEqn) -> bool:
+    """Whether XLA makes it one kernel as it is, and will under the transformations around us.
+
+    A `vmap` makes the products of vectors into those of matrices, and a gradient adds stacks.
+    """
+    gets_large_stacks = versions.DECLINES_LARGE_STACKS and transformations.is_under_a_derivative()
+    if transformations.is_under_vmap() or gets_large_stacks or not avals.tracing_for_a_cpu():
+        return False
+    decision = decide(loop, Target("cpu"))
+    is_helped = decision.removed or decision.asks_xla or decision.steps_in_a_chunk
+    return decision.makes_one_kernel and not is_helped
 
 
 def _why_nothing_changes(jaxpr: core.Jaxpr, name: str) -> str | None:
@@ -33,6 +49,6 @@ def _why_nothing_changes(jaxpr: core.Jaxpr, name: str) -> str | None:
             f"changed nothing in {name}, which has no loop; wrap the function that calls the loop"
         )
     return (
-        f"changed nothing in {name}, whose loops hold no linear algebra small enough to gain; "
+        f"changed nothing in {name}, whose loops are one kernel already, or too large to gain; "
         "loopcost.explain(..., card='cpu') says what each loop is"
     )

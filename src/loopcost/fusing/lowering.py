@@ -94,4 +94,8 @@ class _WritingAllOut(FinalRewrite):
 def _written_out(eqn: core.JaxprEqn, args: Leaves, platform: str) -> Leaves:
     operation = operation_of(eqn)
     assert operation
-    return written_out(operation, columns.rolled if platform == "cpu" else columns.unrolled, args)
+    if platform != "cpu":
+        return written_out(operation, columns.unrolled, args)
+    # Each element of an operand is read many times. Without the barrier XLA computes it anew each
+    # time, and `w @ sin(h)` takes a sine for each of its terms.
+    return written_out(operation, columns.rolled, jax.lax.optimization_barrier(args))

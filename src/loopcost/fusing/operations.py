@@ -26,7 +26,7 @@ from loopcost.fusing.algebra.columns import ColumnLoop
 
 Kind = Name | Literal["product with a vector"]
 
-WORK_OF_A_GAMMA_FUNCTION = 16
+WORK_OF_A_GAMMA_FUNCTION = 128
 _OF_ONE_MATRIX: dict[Name, Callable[..., Leaves]] = {
     "Cholesky": cholesky.cholesky,
     "triangular solve": triangular.triangular_solve,
@@ -45,6 +45,10 @@ class Operation(NamedTuple):
     """It takes a `ColumnLoop`, and then the equation's operands."""
     elements_summed: int = 0
     """The size of the largest array that its written-out form reduces, over its whole batch."""
+    is_complex: bool = False
+    longest_side: int = 0
+    """Of a product's result."""
+    is_an_outer_product: bool = False
 
 
 def operation_of(eqn: core.JaxprEqn) -> Operation | None:
@@ -58,7 +62,7 @@ def operation_of(eqn: core.JaxprEqn) -> Operation | None:
         "gamma function": _gamma_function,
         "tridiagonal solve": _tridiagonal_solve,
     }
-    return readers.get(traced.name, _factorisation)(traced)
+    return readers.get(traced.name, _factorisation)(traced)._replace(is_complex=traced.is_complex)
 
 
 def written_out(operation: Operation, loop: ColumnLoop, operands: Sequence[jax.Array]) -> Leaves:
@@ -99,17 +103,21 @@ def _product(traced: TracedAlgebra) -> Operation:
     def write_out(_: ColumnLoop, left: jax.Array, right: jax.Array) -> Leaves:
         return product.product(left, right, **traced.options)
 
-    if fewer == 1:
-        return Operation(
-            "product with a vector", max(more, sizes.summed), math.prod(sizes), write_out
-        )
     # `vmap` makes a batch into more rows or columns, if the other operand is shared.
-    return Operation("product", max(fewer, sizes.summed), math.prod(sizes), write_out)
+    kind: Kind = "product with a vector" if fewer == 1 else "product"
+    size, work = max(more if fewer == 1 else fewer, sizes.summed), math.prod(sizes)
+    is_outer = sizes.summed == 1
+    return Operation(kind, size, work, write_out, longest_side=more, is_an_outer_product=is_outer)
 
 
 def _gamma_function(traced: TracedAlgebra) -> Operation:
     work = WORK_OF_A_GAMMA_FUNCTION * math.prod(traced.shapes[0])
-    return Operation(traced.name, 1, work, lambda _, x: [traced.options["function"](x)])
+
+    def write_out(_: ColumnLoop, x: jax.Array) -> Leaves:
+        """XLA takes the result for cheap, and would compute it anew for each of its readers."""
+        return [jax.lax.optimization_barrier(traced.options["function"](x))]
+
+    return Operation(traced.name, 1, work, write_out)
 
 
 def _sort(traced: TracedAlgebra) -> Operation:

@@ -1,7 +1,7 @@
 """The sizes at which writing an operation out is faster than calling a library for it.
 
-A CPU's come from the experiment `fuse_sizes`. A GPU's are not timed: they are sizes at which the
-compiled step has fewer launches.
+A CPU's come from the experiment `fuse_sizes`. A GPU's, for a loop that does not become one kernel,
+are sizes at which the compiled step has fewer launches.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from loopcost.fusing.operations import Kind, Operation, operation_of
 
 MOST_WORK_ALONE = 16**3
 """A batch with more work, such as nine 8 by 8 matrices, spends little of its time on the call."""
+LONGEST_SIDE_ALONE = 24
+"""A library multiplies rows that are longer at its full speed."""
 MOST_ELEMENTS_IN_A_KERNEL = 1024
 """A step with larger arrays loses little to the runtime, and may gain from its threads."""
 SMALLEST_REDUCTION_FOR_A_LIBRARY = 4096
@@ -33,23 +35,29 @@ class Largest(NamedTuple):
 
 
 _CPU: dict[Kind, Largest] = {
-    "product": Largest(20, 16, 8, 8),
+    "product": Largest(20, 20, 8, 8),
     "product with a vector": Largest(32, 32, 8, 8),
-    "Cholesky": Largest(20, 8, 8, 6),
+    "Cholesky": Largest(20, 7, 7, 6),
     "triangular solve": Largest(20, 10, 8, 6),
     "tridiagonal solve": Largest(256, 64, 0, 0),
-    "LU": Largest(16, 8, 8, 6),
+    "LU": Largest(16, 7, 7, 6),
     "QR": Largest(16, 12, 12, 6),
     "sort": Largest(16, 8, 8, 8),
     "scatter": Largest(32, 2, 0, 0),
-    "gamma function": Largest(1, 1, 0, 0),
+    "gamma function": Largest(1, 0, 0, 0),
 }
 LARGEST_ON_A_GPU = 4
 _LARGEST_ON_AN_OLDER_CPU = 4
 """For a loop that stays with the runtime, which there drives the loop over the columns too."""
-_SLOWNESS: dict[Kind, int] = {"LU": 4, "QR": 2, "sort": 4, "scatter": 16, "tridiagonal solve": 16}
+_SLOWNESS: dict[Kind, float] = {
+    "triangular solve": 1 / 4, "LU": 4, "QR": 2, "sort": 4, "scatter": 16, "tridiagonal solve": 16,
+}  # fmt: skip
 """How much longer a unit of work takes than in a product, mostly for finding and moving pivots."""
-_HAVE_COLUMN_LOOPS = ("Cholesky", "LU", "QR")
+_CHOLESKYS_WORK_AN_ELEMENT = 12
+"""Up to size 20 its time goes with the elements, since a column takes only a few vectors."""
+_LARGEST_COMPLEX, _SLOWNESS_OF_COMPLEX = 8, 4
+"""XLA's code for complex numbers is hardly vectorised, where LAPACK's is."""
+_HAVE_COLUMN_LOOPS = ("LU", "QR")
 """An older CPU back end makes slower code of these."""
 
 
@@ -66,15 +74,25 @@ def is_small_algebra(eqn: core.JaxprEqn) -> bool:
     return bool(operation and is_small(operation))
 
 
+def _has_long_rows(operation: Operation) -> bool:
+    return operation.kind == "product" and operation.longest_side > LONGEST_SIDE_ALONE
+
+
 def suits_a_kernel(operation: Operation) -> bool:
+    if _has_long_rows(operation) and not versions.BARRIERS_HOLD:  # It would recompute its operands.
+        return False
     return is_small(operation) and operation.elements_summed < SMALLEST_REDUCTION_FOR_A_LIBRARY
 
 
 def largest_by_itself(operation: Operation, platform: str) -> int:
     limits, is_alone = _CPU[operation.kind], operation.work <= MOST_WORK_ALONE
     largest = limits.alone if is_alone else limits.in_a_batch
+    if operation.is_complex:
+        largest = min(largest, _LARGEST_COMPLEX)
     if platform != "cpu":
         return 0 if operation.kind == "tridiagonal solve" else LARGEST_ON_A_GPU
+    if _has_long_rows(operation) and not (is_alone and versions.BARRIERS_HOLD):
+        return 0
     has_no_columns = operation.kind == "product" and is_alone
     if versions.LOOPS_BECOME_ONE_KERNEL or has_no_columns:
         return largest
@@ -90,6 +108,10 @@ def extra_work(operation: Operation) -> int:
     limits = _CPU[operation.kind]
     largest = limits.in_a_kernel if operation.work <= MOST_WORK_ALONE else limits.in_a_batch
     slowness = _SLOWNESS.get(operation.kind, 1)
+    if operation.kind == "Cholesky":
+        slowness = _CHOLESKYS_WORK_AN_ELEMENT / operation.size
+    if operation.is_complex:
+        largest, slowness = min(largest, _LARGEST_COMPLEX), _SLOWNESS_OF_COMPLEX * max(slowness, 1)
     if operation.kind in _HAVE_COLUMN_LOOPS and not versions.LOOPS_BECOME_ONE_KERNEL:
         largest, slowness = limits.in_a_batch, 2 * slowness
-    return 0 if operation.size <= largest else operation.work * slowness
+    return 0 if operation.size <= largest else round(operation.work * slowness)

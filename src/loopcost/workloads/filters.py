@@ -16,6 +16,8 @@ from loopcost.workloads.recurrent import random_array
 Pair = tuple[jax.Array, jax.Array]
 PROCESS_NOISE, SENSOR_NOISE = 0.1, 0.5
 """The variances of the two noises."""
+MANY_SENSORS = "kalman, a sensor a state"
+"""The name of the Kalman filter whose sensors' matrices are as large as its states'."""
 
 
 class Problem(NamedTuple):

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +27,20 @@ _NOTE = "// loopcost timing "
 """It opens a line of the PTX, from which `explain` reads the kernel's `Timing`."""
 
 
-def launch(
-    kernel: Kernel, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
-) -> list[jax.Array]:
-    scratch = jax.ShapeDtypeStruct((max(kernel.scratch_bytes, 1),), np.uint8)
-    given: list[jax.Array | np.ndarray] = [
-        *(operand for operand in operands if operand.size),
-        *kernel.tables,
-    ]
-    found = iter(call(kernel, given, [*(like for like in results if like.size), scratch]))
-    return [next(found) if like.size else jnp.zeros(like.shape, like.dtype) for like in results]
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """It is no closure, so that the kernel's source is a part of the program's digest."""
+
+    kernel: Kernel
+
+    def __call__(
+        self, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> list[jax.Array]:
+        scratch = jax.ShapeDtypeStruct((max(self.kernel.scratch_bytes, 1),), np.uint8)
+        given = [operand for operand in operands if operand.size]
+        wanted = [like for like in results if like.size]
+        found = iter(call(self.kernel, [*given, *self.kernel.tables], [*wanted, scratch]))
+        return [next(found) if like.size else jnp.zeros(like.shape, like.dtype) for like in results]
 
 
 def call(
@@ -89,7 +94,7 @@ def _failure_of_a_trial() -> str | None:
     old, new = Var(start.shape, start.dtype), Var(start.shape, start.dtype)
     loop = Loop(Region([old], [Op("add", [old, old], [new])], [new]), consts=0, carries=1, length=3)
     kernel = kernel_for(loop, instances_of(loop), threads=1)
-    doubled = jax.jit(lambda x: launch(kernel, [x], [jax.ShapeDtypeStruct(x.shape, x.dtype)])[0])
+    doubled = jax.jit(lambda x: Launch(kernel)([x], [jax.ShapeDtypeStruct(x.shape, x.dtype)])[0])
     try:
         found = np.asarray(doubled(jax.device_put(start, card)))
     except (RuntimeError, ValueError) as error:

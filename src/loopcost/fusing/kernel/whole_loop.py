@@ -82,4 +82,4 @@ def _launched(eqn: core.JaxprEqn, args: Leaves) -> tuple[Kernel, Leaves]:
 
 
 def _outputs(kernel: Kernel, loop: core.JaxprEqn, args: Leaves) -> Leaves:
-    return call_on_bits(partial(launch.launch, kernel), args, [var.aval for var in loop.outvars])
+    return call_on_bits(launch.Launch(kernel), args, [var.aval for var in loop.outvars])

@@ -5,6 +5,7 @@ import pandas as pd
 from loopcost.measure import table
 from loopcost.study.analysis import fusing, select
 from loopcost.study.display import show
+from loopcost.workloads.filters import MANY_SENSORS
 
 
 def verdict(subject: str, row: pd.Series, baseline: str) -> str:
@@ -36,9 +37,12 @@ def best_unroll(sweep: pd.DataFrame, named: str = "`unroll`") -> str:
 def where_fuse_stops_gaining(sizes: pd.DataFrame) -> str:
     """From the rows of `fuse_sizes`."""
     kalman = min(fusing.last_size_that_gains(sizes, "kalman", of) for of in ("value", "gradient"))
+    if sizes.loop.eq(MANY_SENSORS).any():
+        kalman = min(kalman, fusing.last_size_that_gains(sizes, MANY_SENSORS, "gradient"))
     solve = fusing.last_size_that_gains(sizes, "solve", "value")
     return (
         f"Of the sizes timed, a Kalman filter and its gradient are at least {fusing.CLEAR_GAIN} "
-        f"times as fast up to {kalman} states. A loop of `solve` gains as much up to "
+        f"times as fast while the largest matrix in the step, be it of states or of sensors, is "
+        f"at most {kalman}×{kalman}. A loop of `solve` gains as much up to "
         f"{solve}×{solve} ({show.source(sizes)})."
     )

@@ -15,14 +15,13 @@ from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
 from loopcost.workloads import field, filters, operations, other_packages
 from loopcost.workloads.catalogue import PLAIN
-from loopcost.workloads.filters import Problem
+from loopcost.workloads.filters import MANY_SENSORS, Problem
 
 Function = Callable[..., object]
 FUSED, FUSED_AFTER = Variant("fuse"), Variant("fuse around the gradient")
 WITH_ITS_KERNEL = Variant("fuse with its kernel")
 """`fuse` on a card. In a card's run, the plain name means only the algebra written out."""
 ON_THE_HOST = Variant("on the host's CPU, fused")
-MANY_SENSORS = "kalman, a sensor a state"
 PASSES = ("value", "gradient")
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from loopcost.study.experiments import Timings, _fusing
-from loopcost.study.experiments._fusing import FUSED, MANY_SENSORS, PASSES
+from loopcost.study.experiments._fusing import PASSES
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.filters import MANY_SENSORS
 from loopcost.workloads.operations import OPERATIONS
 
 
@@ -14,7 +15,7 @@ def points(plan: Plan) -> Iterator[Point]:
     cases = [("kalman", size, of) for size in sizes for of in PASSES[: plan.pick(1, 1, 2)]]
     if plan.full:  # By itself and with no gradient, an operation has the least to gain.
         cases += [(name, size, "value") for name in OPERATIONS for size in (4, 8, 12, 16)]
-        cases += [(MANY_SENSORS, size, "gradient") for size in (10, 12, 16)]
+        cases += [(MANY_SENSORS, size, "gradient") for size in (10, 12, 16, 20)]
     for loop, size, of in cases:
         times_its_compile = plan.full and "kalman" in loop
         n = 50 if plan.gpu or size > 32 else 1000
@@ -24,4 +25,6 @@ def points(plan: Plan) -> Iterator[Point]:
 
 
 def work(plan: Plan, loop: str, n: int, size: int, of: str) -> Timings:
-    return Timings(_fusing.entries(_fusing.problem(loop, n, size), [PLAIN, FUSED], of))
+    return Timings(
+        _fusing.entries(_fusing.problem(loop, n, size), [PLAIN, _fusing.fused_for(plan.gpu)], of)
+    )
