@@ -15,21 +15,21 @@ from loopcost.study.experiments._transformers import one_block_size
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads.catalogue import (
     BINOMIAL,
-    DEFAULT,
+    CHECKPOINTED_SCAN,
     EACH_STEP,
     EQUINOX,
-    PLAIN,
+    LAX_SCAN,
+    LOOPCOST_SCAN,
     PYTHON,
-    STOCK,
     TWO_LEVELS,
     having,
     strategy,
     unrolled,
 )
 
-DEFAULTS = [EQUINOX, DEFAULT, PLAIN, STOCK, TWO_LEVELS]
+DEFAULTS = [EQUINOX, LOOPCOST_SCAN, LAX_SCAN, CHECKPOINTED_SCAN, TWO_LEVELS]
 AMPLE_BYTES = 1 << 40
-ours, binomial = partial(having, DEFAULT), partial(having, BINOMIAL)
+ours, binomial = partial(having, LOOPCOST_SCAN), partial(having, BINOMIAL)
 
 
 def _everywhere(n: int) -> list[Variant]:
@@ -37,9 +37,9 @@ def _everywhere(n: int) -> list[Variant]:
     k = min(4, n)
     return [
         *DEFAULTS,
-        unrolled(STOCK, k),
-        having(STOCK, unroll=k, prevent_cse=False),
-        having(STOCK, policy="dots_saveable"),
+        unrolled(CHECKPOINTED_SCAN, k),
+        having(CHECKPOINTED_SCAN, unroll=k, prevent_cse=False),
+        having(CHECKPOINTED_SCAN, policy="dots_saveable"),
         having(EQUINOX, checkpoints="all"),
         ours(unroll=k),
         ours(unroll=min(8, n)),
@@ -62,9 +62,14 @@ def _for_heavy_bodies(n: int) -> list[Variant]:
 def _for_light_bodies(n: int, cheap: bool) -> list[Variant]:
     """No Python loop: thousands of steps and their gradient, written out, do not compile."""
     few = math.isqrt(n) // 4
-    always = [unrolled(PLAIN, 4), unrolled(TWO_LEVELS, 4), unrolled(EQUINOX, 4), ours(hoist=True)]
+    always = [
+        unrolled(LAX_SCAN, 4),
+        unrolled(TWO_LEVELS, 4),
+        unrolled(EQUINOX, 4),
+        ours(hoist=True),
+    ]
     always += [ours(memory="ample", unroll=4), ours(memory="ample", hoist=True), ours(block=4)]
-    more = [unrolled(PLAIN, 2), unrolled(EQUINOX, 8), having(EQUINOX, checkpoints=few)]
+    more = [unrolled(LAX_SCAN, 2), unrolled(EQUINOX, 8), having(EQUINOX, checkpoints=few)]
     more += [ours(unroll=2), ours(memory="ample"), ours(memory="ample", unroll=2)]
     more += [binomial(unroll=4), binomial(block=4), binomial(slots=few), ours(hoist=True, unroll=4)]
     return always + more * cheap

@@ -9,9 +9,9 @@ from loopcost.study.experiments._scans import scans, workload
 from loopcost.study.experiments._transformers import one_block_size
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads.catalogue import (
-    DEFAULT,
     EQUINOX,
-    PLAIN,
+    LAX_SCAN,
+    LOOPCOST_SCAN,
     TWO_LEVELS,
 )
 
@@ -42,10 +42,10 @@ def points(plan: Plan) -> Iterator[Point]:
 
 def work(plan: Plan, lengths: list[int], rounds: int, sweep: str = "", **size: Any) -> BuildTimes:
     compiling = sweep != "tracing"
-    rivals = [EQUINOX] if compiling else [PLAIN, TWO_LEVELS]
+    rivals = [EQUINOX] if compiling else [LAX_SCAN, TWO_LEVELS]
     entries = {
         Variant(variant.family, n=n): entry
         for n in lengths
-        for variant, entry in scans(workload(n=n, **size), [*rivals, DEFAULT]).items()
+        for variant, entry in scans(workload(n=n, **size), [*rivals, LOOPCOST_SCAN]).items()
     }
     return BuildTimes(entries, rounds, compiling)

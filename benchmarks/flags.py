@@ -12,9 +12,9 @@ from loopcost.study.experiments._scans import scans, workload
 from loopcost.study.experiments.small_loops import LENGTHS, usual_length
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads.catalogue import (
-    DEFAULT,
     EQUINOX,
-    PLAIN,
+    LAX_SCAN,
+    LOOPCOST_SCAN,
 )
 
 SMALL_LOOP = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold"
@@ -47,9 +47,9 @@ def work(plan: Plan, flag: str, loops: list[str]) -> Work:
     entries: dict[str, Entry] = {}
     for loop in loops:
         if loop in LENGTHS:
-            entries[loop] = scans(workload(loop, usual_length(loop)), [PLAIN])[PLAIN]
+            entries[loop] = scans(workload(loop, usual_length(loop)), [LAX_SCAN])[LAX_SCAN]
         else:
-            pair = scans(workload(loop, 10_000), [EQUINOX, DEFAULT])
+            pair = scans(workload(loop, 10_000), [EQUINOX, LOOPCOST_SCAN])
             entries |= {f"{loop}, {variant}": entry for variant, entry in pair.items()}
     if not plan.gpu:
         return Timings(entries, control=False)

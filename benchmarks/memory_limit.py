@@ -14,7 +14,7 @@ from loopcost.measure.records import Record
 from loopcost.study.experiments import Job, Jobs, Staged
 from loopcost.study.experiments._scans import workload
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads.catalogue import DEFAULT, PLAIN, having
+from loopcost.workloads.catalogue import LAX_SCAN, LOOPCOST_SCAN, having
 from loopcost.workloads.loop import Scan
 from loopcost.workloads.strategies import counting
 
@@ -55,12 +55,12 @@ def work(plan: Plan, card: str, **size: Any) -> Staged:
         return Record("", temp_bytes=held(limited), facts=facts)
 
     def limited(found: Mapping[str, Record]) -> Jobs:
-        plain_bytes, jobs = found[str(PLAIN)].temp_bytes or 0, {}
+        plain_bytes, jobs = found[str(LAX_SCAN)].temp_bytes or 0, {}
         for share in SHARES if plain_bytes else ():
             limit = int(share * plain_bytes)
             step = loop.make_step(partial(scan, memory=limit))
-            jobs[having(DEFAULT, share=share)] = Job(partial(within, limit), step, loop.args)
+            jobs[having(LOOPCOST_SCAN, share=share)] = Job(partial(within, limit), step, loop.args)
         return Jobs(jobs, "compiled")
 
     plain = Job(lambda: Record("", temp_bytes=held(lax.scan)), loop.make_step(lax.scan), loop.args)
-    return Staged(Jobs({PLAIN: plain}, "compiled"), limited)
+    return Staged(Jobs({LAX_SCAN: plain}, "compiled"), limited)

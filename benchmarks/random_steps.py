@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from loopcost.study.experiments import Timings, _fusing
 from loopcost.study.plan import Plan, Point
-from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.catalogue import LAX_SCAN
 from loopcost.workloads.filters import Problem
 from loopcost.workloads.recurrent import random_array
 
@@ -85,4 +85,4 @@ def work(
     plan: Plan, loop: str, size: int, columns: int, batch: int, dtype: str, of: str, trial: int
 ) -> Timings:
     found = problem(loop, size, columns, batch, dtype)
-    return Timings(_fusing.entries(found, [PLAIN, _fusing.fused_for(plan.gpu)], of))
+    return Timings(_fusing.entries(found, [LAX_SCAN, _fusing.fused_for(plan.gpu)], of))

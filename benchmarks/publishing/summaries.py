@@ -8,7 +8,7 @@ from loopcost.measure import table
 from loopcost.measure.units import format_bytes
 from loopcost.study.analysis.fusing import beside_stock
 from loopcost.study.analysis.select import NotMeasuredError, leading
-from loopcost.study.analysis.standings import DEFAULT, EQUINOX_WHILE, PLAIN
+from loopcost.study.analysis.standings import EQUINOX_WHILE, LAX_SCAN, LOOPCOST_SCAN
 from loopcost.workloads.filters import SIX
 
 
@@ -46,10 +46,10 @@ def picks(results: pd.DataFrame) -> pd.DataFrame:
 
 def over_rolled(rows: pd.DataFrame) -> pd.DataFrame:
     """Our settings, with `over`: the time over that with no `unroll` or `block`."""
-    rows = rows[rows.family.isin([DEFAULT, PLAIN])].sort_values("family")
+    rows = rows[rows.family.isin([LOOPCOST_SCAN, LAX_SCAN])].sort_values("family")
     options = rows.reindex(columns=["memory", "hoist", "block"]).astype(object).fillna("")
     # With ample memory it is lax.scan, which every workload has, and which sorts first.
-    memory = options.memory.mask(rows.family == PLAIN, "ample")
+    memory = options.memory.mask(rows.family == LAX_SCAN, "ample")
     rolled = rows.ratio.where((rows.unroll == 1) & (options.block == ""))
     base = rolled.groupby([rows.workload, memory, options.hoist]).transform("first")
     return rows.assign(over=rows.ratio / base)[rows.ours]

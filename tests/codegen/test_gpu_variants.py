@@ -12,7 +12,7 @@ from loopcost.study.experiments import tile as tile_experiment
 from loopcost.study.experiments import transformer as transformer_experiment
 from loopcost.study.parameters import Parameters
 from loopcost.workloads import attention, tile, tile_answer
-from loopcost.workloads.catalogue import PLAIN, PYTHON, step_of, strategy, unrolled
+from loopcost.workloads.catalogue import LAX_SCAN, PYTHON, step_of, strategy, unrolled
 from loopcost.workloads.shapes import TRANSFORMER_SIZES, Shape
 
 pytestmark = pytest.mark.codegen
@@ -107,6 +107,6 @@ def test_restacking_is_counted_for_a_scan_of_scans_alone():
         return _stacks.facts(explain(jax.grad(loss), h).hlo, shape)
 
     # It is filled with zeros, and then copied in and out, each a read and a write.
-    assert facts(PLAIN)["bytes_restacked"] == pytest.approx(5 * residual_bytes, rel=0.001)
+    assert facts(LAX_SCAN)["bytes_restacked"] == pytest.approx(5 * residual_bytes, rel=0.001)
     assert facts(PYTHON) == {"bytes_restacked": 0, "excerpt": ""}
-    assert "f32[5,7,8,1024,256] concatenate" in facts(unrolled(PLAIN, 2))["excerpt"]
+    assert "f32[5,7,8,1024,256] concatenate" in facts(unrolled(LAX_SCAN, 2))["excerpt"]

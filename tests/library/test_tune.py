@@ -1,5 +1,6 @@
 """`loopcost.tune` keeps its promises. Which candidate is fastest is left to the benchmark."""
 
+import re
 import time
 from functools import partial
 
@@ -24,9 +25,11 @@ from loopcost.tuning.advice import Advice
 from loopcost.tuning.candidate import Candidate
 from loopcost.tuning.plan import Plan
 from loopcost.tuning.problem import Problem
-from loopcost.tuning.setting import DEFAULT, PLAIN, STOCK, Setting
+from loopcost.tuning.setting import CHECKPOINTED_SCAN, LAX_SCAN, LOOPCOST_SCAN, Setting
 from loopcost.tuning.sites import Site
 from loopcost.tuning.targets import ThisDevice
+from loopcost.workloads import layered
+from loopcost.workloads.shapes import Shape
 
 LONG_ENOUGH = 600
 BINOMIAL = partial(loopcost.scan, checkpoint="binomial")
@@ -43,7 +46,7 @@ def brief(monkeypatch):
 
 
 def plan_of(setting):
-    return Plan.of([Site("a line", 400, PLAIN)], [setting])
+    return Plan.of([Site("a line", 400, LAX_SCAN)], [setting])
 
 
 def loss(w, xs, scan=lax.scan):
@@ -71,17 +74,19 @@ def test_advice_within_a_limit(brief, monkeypatch, capsys):
     assert (loop.line, loop.length) == (LINE, 400)
     assert loop.code in repr(advice) and LINE in repr(advice)
     assert "<table" in advice._repr_html_() and "<img" in advice._repr_html_()
-    pasted = partial(loss, scan=lambda f, init, xs: eval(loop.code))
-    assert temp_bytes(jax.value_and_grad(pasted), *ARGS) == advice.best.temp_bytes
-    for tuned in (advice.best.loss, pasted):
+    by_hand = partial(loss, scan=changed_as(loop.code))
+    assert temp_bytes(jax.value_and_grad(by_hand), *ARGS) == advice.best.temp_bytes
+    for tuned in (advice.best.loss, by_hand):
         assert_close(jax.grad(tuned)(*ARGS), jax.grad(loss)(*ARGS))
 
 
 def test_stock_jax_wins_a_tie(brief):
     advice = brief(
-        loss, *ARGS, memory=temp_bytes(jax.value_and_grad(partial(loss, scan=STOCK)), *ARGS)
+        loss,
+        *ARGS,
+        memory=temp_bytes(jax.value_and_grad(partial(loss, scan=CHECKPOINTED_SCAN)), *ARGS),
     )
-    assert advice.best.loops[0].code == "jax.lax.scan(jax.checkpoint(f), init, xs)"
+    assert advice.best.loops[0].code == "...  # Wrap the body in jax.checkpoint."
     assert any(c.status == "ok" and not c.plan.needs_only_jax for c in advice.candidates)
 
 
@@ -106,7 +111,7 @@ def test_the_limit_is_for_the_whole_step_and_nothing_is_run(name, monkeypatch):
 @pytest.mark.slow
 def test_the_limit_is_for_one_device_of_a_mesh():
     model = _whole_steps.sharded_language_model(layers=6, width=16)
-    by_hand = loopcost.with_scan(model.loss, STOCK)
+    by_hand = loopcost.with_scan(model.loss, CHECKPOINTED_SCAN)
     limit = temp_bytes(model.step(by_hand), *model.args)
     advice = predict(model.loss, *model.args, step=model.step, memory=limit)
     assert advice.best.temp_bytes == temp_bytes(model.step(advice.best.loss), *model.args) <= limit
@@ -127,7 +132,7 @@ def test_each_loop_gets_a_setting_of_its_own():
     limit = temp_bytes(jax.grad(stack_of_layers), *args) // 3
     advice = predict(stack_of_layers, *args, memory=limit)
     outer, inner = advice.best.loops
-    assert outer.length == 3 and "for i in range(3):" in outer.code
+    assert outer.length == 3 and "Write it as a Python loop" in outer.code
     assert (inner.length, inner.setting.family) == (7, "jax.checkpoint")
     assert_close(
         jax.jit(jax.grad(advice.best.loss))(*args), jax.jit(jax.grad(stack_of_layers))(*args)
@@ -166,12 +171,12 @@ def test_it_reaches_our_scan_inside_a_jit_that_has_been_called():
     assert temp_bytes(jax.grad(ours), *ARGS) < advice.best.temp_bytes / 4
 
 
-def test_no_limit_is_offered_to_paste_inside_a_vmap():
+def test_no_limit_is_offered_to_set_by_hand_inside_a_vmap():
     def batched(w, xs):
         return jax.vmap(loss, (0, None))(jnp.stack([w] * 8), xs).sum()
 
     (loop,) = predict(batched, *ARGS, memory="200 kB").best.loops
-    assert loop.setting.memory and "use best.loss, since inside a vmap," in loop.code
+    assert loop.setting.memory and "Use best.loss, since inside a vmap," in loop.code
 
 
 def test_a_counted_while_loop_stays_jaxs_unless_it_is_reversed():
@@ -195,7 +200,7 @@ def test_a_while_loop_is_tuned_for_unroll_and_memory(brief):
 
     advice = brief(stopping, 0.5, memory="300 kB")
     (loop,) = advice.best.loops
-    assert loop.code.startswith("loopcost.while_loop(cond, body, init, max_steps=900, memory=")
+    assert f"set memory={loop.setting.memory}" in loop.code
     assert loop.line.endswith(" in stopping")
     assert advice.best.temp_bytes <= 300_000 < advice.candidates[0].temp_bytes
     assert any(c.status == "ok" and "unroll=2" in c.plan.name for c in advice.candidates)
@@ -218,7 +223,7 @@ def test_fuse_is_advised_only_where_timing_shows_a_gain(brief, monkeypatch):
 def test_a_wrong_candidate_is_never_advised(brief, monkeypatch):
     def miscounting(self, f, *args, scan=Setting._scan, **options):
         final, ys = scan(self, f, *args, **options)
-        return jax.tree.map(lambda leaf: leaf + (self == STOCK), final), ys
+        return jax.tree.map(lambda leaf: leaf + (self == CHECKPOINTED_SCAN), final), ys
 
     monkeypatch.setattr(Setting, "_scan", miscounting)
     advice = brief(loss, *ARGS)
@@ -259,11 +264,6 @@ def test_the_checkpoints_of_a_gradient_inside_the_loss_are_not_lost():
         return jnp.sum(jax.grad(partial(loss, scan=BINOMIAL))(w, xs) ** 2)
 
     assert predict(penalty, *ARGS, memory=temp_bytes(jax.value_and_grad(penalty), *ARGS)).best
-
-
-def test_no_scan_is_offered_to_paste_at_a_fori_loop():
-    advice = predict(lambda w: lax.fori_loop(0, 99, lambda i, x: jnp.sin(w * x + i), w), 0.5)
-    assert "use best.loss, since that line calls JAX's fori_loop" in advice.best.code
 
 
 def test_it_says_when_the_memory_lies_outside_every_loop():
@@ -318,6 +318,8 @@ def test_a_spent_budget_still_finds_what_fits_and_says_what_would_finish():
         (loss, {"memory": -1}, "memory must be"),
         (loss, {"memory": 0.8}, "less than a byte"),
         (loss, {"card": "V9"}, "choose from T4"),
+        (loss, {"trips": 3}, "give card= too"),
+        (lambda w, xs: (loss(w, xs), {"w": w}), {}, "has_aux=True"),
         (loss, {"budget": -1}, "budget must be"),
     ],
 )
@@ -344,14 +346,14 @@ def test_sizes_as_people_type_them(text, size):
     ("setting", "held", "speedup", "limit"),
     [
         (Setting("lax.scan", unroll=4), 1000, 2.0, "Overhead per step"),
-        (STOCK, 100, 2.0, "Saved residuals"),
-        (STOCK, 990, 2.0, "The body"),
+        (CHECKPOINTED_SCAN, 100, 2.0, "Saved residuals"),
+        (CHECKPOINTED_SCAN, 990, 2.0, "The body"),
         (Setting("lax.scan", unroll=4), 1000, 1.05, "The body"),
-        (STOCK, 1000, 1.05, "These timings do not show"),
+        (CHECKPOINTED_SCAN, 1000, 1.05, "These timings do not show"),
     ],
 )
 def test_the_diagnosis_follows_the_measurements(setting, held, speedup, limit):
-    plain = Candidate(None, plan_of(PLAIN), temp_bytes=1000, seconds=1.0)
+    plain = Candidate(None, plan_of(LAX_SCAN), temp_bytes=1000, seconds=1.0)
     best = Candidate(None, plan_of(setting), temp_bytes=held, speedup=Ratio(*[speedup] * 3))
     assert Advice(best, [plain, best], None, 1.0).diagnosis.startswith(limit)
 
@@ -397,8 +399,9 @@ def test_advice_for_a_card_says_when_the_arguments_alone_do_not_fit():
 def test_advice_for_a_card_predicts_no_time_for_a_loop_of_unknown_length():
     growing = lambda w: loopcost.while_loop(lambda x: x < 9, lambda x: w * x, w)  # noqa: E731
     advice = loopcost.tune(growing, 1.1, card="H100", progress=False)
-    assert advice.best.seconds is None and "only predicted" in advice.verdict
-    assert "give loopcost.explain the trips" in advice.verdict
+    assert advice.best.seconds is None and "Keep" not in advice.verdict
+    assert re.search(r"while loop in .*test_tune.py.* Give trips=", advice.verdict)
+    assert predict(growing, 1.1, card="H100", trips=20).best.seconds
 
 
 def raced(slowdowns, seed, noise):
@@ -415,7 +418,7 @@ def raced(slowdowns, seed, noise):
     return best, found.in_doubt
 
 
-SETTINGS = [PLAIN, STOCK, DEFAULT, *(Setting(unroll=k) for k in (2, 4, 8, 16))]
+SETTINGS = [LAX_SCAN, CHECKPOINTED_SCAN, LOOPCOST_SCAN, *(Setting(unroll=k) for k in (2, 4, 8, 16))]
 EQUALS = {plan_of(setting): 1.0 for setting in SETTINGS}
 FIRST, _, OURS, *_ = EQUALS
 
@@ -429,13 +432,6 @@ def test_noise_alone_seldom_brings_a_change(noise):
 def test_a_real_gain_is_advised_and_a_doubtful_one_is_named():
     assert raced(EQUALS | {OURS: 0.85}, 0, noise=0.1)[0] == OURS
     assert (FIRST, OURS) in [raced(EQUALS | {OURS: 0.93}, seed, 0.25) for seed in range(5)]
-
-
-def in_both_directions(w, xs):
-    def run(reverse):
-        return lax.scan(lambda h, x: (jnp.tanh(w * h + x), None), w, xs, reverse=reverse)[0]
-
-    return (run(False) * run(True)).sum()
 
 
 def under_its_own_checkpoint(w, xs):
@@ -457,28 +453,58 @@ def while_in_a_library(w, xs):
     return equinox_while_loop(lambda c: c[0] < xs.size, step, (0, w), kind="lax")[1].sum()
 
 
+def counted(w, xs):
+    return lax.fori_loop(0, 400, lambda i, h: jnp.tanh(w * h + xs[i]), w).sum()
+
+
+def ours_with_options(w, xs):
+    return loss(w, xs, BINOMIAL)
+
+
+UNROLLED = Setting("lax.scan", unroll=4)
+
+
 @pytest.mark.parametrize(
-    ("function", "cause"),
+    ("function", "setting", "change"),
     [
-        (in_both_directions, "more than one way"),
-        (under_its_own_checkpoint, "a checkpoint of your own"),
-        (mapped, "JAX's map"),
-        (in_a_library, "a library"),
-        (while_in_a_library, "a library"),
+        (wide, LAX_SCAN, "Keep it as it is."),
+        (
+            counted,
+            Setting("lax.scan", "step", 4),
+            "Wrap the body in jax.checkpoint, and set unroll=4.",
+        ),
+        (counted, LOOPCOST_SCAN, "Write it with loopcost.scan."),
+        (under_its_own_checkpoint, UNROLLED, "Set unroll=4."),
+        (mapped, UNROLLED, "Write it with lax.scan, and set unroll=4."),
+        (
+            in_a_library,
+            CHECKPOINTED_SCAN,
+            "In the loop that scan makes, wrap the body in jax.checkpoint.",
+        ),
+        (partial(loss, scan=partial(lax.scan, unroll=8)), CHECKPOINTED_SCAN, "and set unroll=1."),
+        (ours_with_options, LAX_SCAN, "Call lax.scan without"),
     ],
 )
-def test_no_line_is_offered_that_would_differ_from_what_was_measured(function, cause):
-    (loop,) = predict(function, *ARGS).best.loops
-    assert loop.code.startswith("...  # Keep it, and use best.loss") and cause in loop.code
+def test_the_code_is_the_change_and_not_the_call(function, setting, change):
+    (site,) = Problem(function, jax.value_and_grad, ARGS).sites
+    assert change in site.code(setting) and "length" not in site.code(setting)
 
 
-def pasted(code):
-    """A scan that is the printed code."""
+def test_a_while_loop_in_a_library_is_named():
+    (loop,) = predict(while_in_a_library, *ARGS).best.loops
+    assert "the loop that while_loop makes, write it with loopcost.while_loop" in loop.code
 
-    def scan(f, init, xs, length, reverse):
-        names = {"jax": jax, "loopcost": loopcost, "f": f, "init": init, "xs": xs}
-        exec(code if "for i in" in code else f"carry, ys = {code}", names)
-        return names["carry"], names["ys"]
+
+def changed_as(code):
+    """`lax.scan`, after the printed change."""
+    options = {name: eval(value) for name, value in re.findall(r"(?i)set (\w+)=(\w+)", code)}
+    of_the_checkpoint = ", ".join(re.findall(r"(?:policy|prevent_cse)=[\w.]+\w", code))
+    loop = loopcost.scan if "with loopcost.scan" in code else lax.scan
+
+    def scan(f, *args):
+        if "the body in jax.checkpoint" in code:
+            f = eval(f"jax.checkpoint(f, {of_the_checkpoint})", {"jax": jax, "f": f})
+        return (Setting("Python loop") if "a Python loop" in code else loop)(f, *args, **options)
 
     return scan
 
@@ -502,12 +528,12 @@ def test_the_printed_code_gives_the_same_value_and_memory(seed):
     args = tuple(rng.normal(size=shape).astype("float32") / 4 for shape in [(16, 16), (length, 1)])
     asked = Problem(written_with(lax.scan), jax.value_and_grad, args)
     offering = proposals.Proposals(asked, ThisDevice(asked, None, False).rates, {})
-    plans = [Plan.of(asked.sites, [s]) for s in offering.schedules(asked.sites[0], PLAIN)]
-    plans += offering.refinements(rng.choice(plans), True) + offering.memory_limits_to_try[:1]
+    plans = [Plan.of(asked.sites, [s]) for s in offering.schedules(asked.sites[0], LAX_SCAN)]
+    plans += offering.refinements(rng.choice(plans)) + offering.memory_limits_to_try[:1]
     for plan in rng.choice([plan for plan in plans if not plan.is_fused], 2, replace=False):
         measured = Candidate(asked, plan)
         steps = map(
-            jax.value_and_grad, (measured.loss, written_with(pasted(measured.loops[0].code)))
+            jax.value_and_grad, (measured.loss, written_with(changed_as(measured.loops[0].code)))
         )
         ours, theirs = (programs.build(step, args) for step in steps)
         assert_close(theirs.call()[0], ours.call()[0])
@@ -569,3 +595,51 @@ def test_with_little_time_left_a_much_faster_plan_is_raced_or_at_least_named(bud
     found = search._Search(target, time.monotonic(), budget, lambda _: None)
     found.tried |= {plan: Candidate(asked, plan, seconds=s) for plan, s in times.items()}
     assert (found._raced(FIRST), found.in_doubt) == expected
+
+
+def test_fuse_is_tried_first_on_the_loop_as_it_is_written():
+    advice = loopcost.tune(relax, 2 * jnp.eye(3), budget=1e-3, progress=False)
+    assert advice.untried[0].name == "lax.scan, fused"
+
+
+def test_a_while_loop_that_no_gradient_passes_through_stays_jaxs():
+    def after_a_burn_in(w, xs, n):
+        h = lax.fori_loop(0, n, lambda _, h: jnp.sin(h), lax.stop_gradient(w))
+        return lax.fori_loop(0, n, lambda _, h: jnp.tanh(w * h), h).sum()
+
+    loops = predict(after_a_burn_in, *ARGS, jnp.int32(5)).best.loops
+    assert [loop.setting.function for loop in loops] == ["lax.while_loop", "loopcost.while_loop"]
+
+
+def test_a_loss_with_no_loop_of_its_own_is_kept_in_plain_words():
+    solver = jax.custom_jvp(relax)
+    solver.defjvp(partial(jax.jvp, relax))
+    assert predict(solver, 2 * jnp.eye(2)).verdict.startswith("Keep the loss as it is written.")
+
+
+@needs_nnx
+def test_an_nnx_user_is_told_a_step_that_works():
+    nnx = pytest.importorskip("flax.nnx")
+    args = nnx.RNN(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0))), jnp.ones((2, 8, 4))
+    with pytest.raises(ValueError, match=r"step=nnx\.value_and_grad"):
+        predict(lambda model, x: model(x).sum(), *args)
+    assert predict(lambda model, x: model(x).sum(), *args, step=nnx.value_and_grad).best
+
+
+@pytest.mark.codegen
+def test_cudnns_attention_is_named_and_no_other_call_is_advised():
+    def attending(q):
+        def step(h, _):
+            return jax.nn.dot_product_attention(h, h, h, implementation="cudnn"), None
+
+        return lax.scan(step, q, length=4)[0].sum()
+
+    with pytest.raises(ValueError, match="cuDNN's attention") as refusal:
+        predict(attending, jax.ShapeDtypeStruct((2, 128, 4, 64), "bfloat16"), card="H100")
+    assert "Give tune" not in str(refusal.value)
+
+
+def test_the_second_threads_model_gets_the_reports_advice_within_three_compiles():
+    of_scans, (weights, _, tokens) = layered.loss_and_arguments(Shape(5, 96, 128, 2, "float32", 7))
+    advice = predict(partial(of_scans, lax.scan, lax.scan), weights, tokens)
+    assert "Python loop / jax.checkpoint" in [c.plan.name for c in advice.candidates[:3]]

@@ -153,7 +153,7 @@ def test_a_model_with_layers_learns_alike_however_its_two_loops_are_written():
             found.append(float(loss))
         return found
 
-    expected = losses(step_of(loop, catalogue.PLAIN))
+    expected = losses(step_of(loop, catalogue.LAX_SCAN))
     assert expected[-1] < 0.85 * expected[0]
     steps = [step_of(loop, v) for v in (catalogue.PYTHON_AND_LAYER, catalogue.WITH_SCAN)]
     for step in [*steps, layered.training(shape, cond=False).make_step(lax.scan)]:

@@ -47,6 +47,10 @@ def is_jaxs_or_ours(file: str) -> bool:
     return any(map(PurePath(file).is_relative_to, _MACHINERY))
 
 
+def is_ours(file: str) -> bool:
+    return PurePath(file).is_relative_to(_PACKAGE)
+
+
 def is_a_librarys(file: str) -> bool:
     return is_jaxs_or_ours(file) or bool(_INSTALLED.search(file))
 

@@ -18,6 +18,9 @@ CALLS_A_LIBRARY_FOR_GAMMA = jax.__version_info__ >= (0, 12, 1)
 NAN_PART_GIVES_NAN_SIZE = jax.__version_info__ < (0, 12)
 """From JAX 0.12, `abs(complex(inf, nan))` is infinite, as in C."""
 
+SIZES_CUB_WITH_NO_CARD = jax.__version_info__ >= (0, 12, 1)
+"""Before JAX 0.12.1, XLA asked the card itself how much memory CUB's sort needs."""
+
 STACKS_INVARIANT_RESIDUALS = jax.__version_info__ >= (0, 12, 2)
 """Before JAX 0.12.2, a scan's derivative saved a value that is the same at every step only once."""
 

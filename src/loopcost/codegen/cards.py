@@ -3,10 +3,14 @@
 import re
 from dataclasses import dataclass
 
+from loopcost._jax import versions
+
 XLA_SPECS = "https://github.com/openxla/xla/tree/main/xla/backends/gpu/target_config/specs"
 RATES_SOURCE = "https://docs.nvidia.com/cuda/cuda-c-programming-guide/#arithmetic-instructions"
 CUDA_VERSION = "13.0.0"
 """What a card reports under the oldest driver that `jax[cuda13]` takes."""
+CUB_VERSION = "3.1.2"
+"""One for which XLA has a table of the memory that a sort needs."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Card:
     @property
     def is_for_data_centres(self) -> bool:
         """Whether it is a data-centre part. Only those have more than a token float64 unit."""
-        return self.capability in ((8, 0), (9, 0))
+        return self.capability in ((8, 0), (9, 0), (10, 0))
 
     @property
     def double_results_per_cycle(self) -> int:
@@ -67,6 +71,9 @@ class Card:
         # Without versions, XLA would put no library call and no conditional in a CUDA graph.
         for version in ("driver_version", "runtime_version", "compile_time_toolkit_version"):
             facts[version] = f'"{CUDA_VERSION}"'
+        # Without these, it would sort long rows by itself, where on a card it calls CUB.
+        if versions.SIZES_CUB_WITH_NO_CARD:
+            facts |= {"name": f'"{self.pallas_name}"', "cub_version": f'"{CUB_VERSION}"'}
         for axis, blocks, threads in zip(
             "xyz", (2**31 - 1, 65535, 65535), (1024, 1024, 64), strict=True
         ):
@@ -84,6 +91,7 @@ A100_SHEET = "https://www.nvidia.com/en-us/data-center/a100/"
 H200_SHEET = "https://www.nvidia.com/en-us/data-center/h200/"
 T4_SHEET = "https://www.nvidia.com/en-us/data-center/tesla-t4/"
 L4_SHEET = "https://www.nvidia.com/en-us/data-center/l4/"
+L40S_SHEET = "https://www.nvidia.com/en-us/data-center/l40s/"
 RTX_4090_SHEET = "https://www.nvidia.com/en-us/geforce/graphics-cards/40-series/rtx-4090/"
 
 CARDS = {
@@ -94,6 +102,8 @@ CARDS = {
              (7, 5), 40,  1.59, 320,  15,  4,  64,    1024,   64,   16, 65,  T4_SHEET),
         Card("L4", "NVIDIA L4",
              (8, 9), 58,  2.04, 300,  22,  48, 100,   1536,   128,  16, 121, L4_SHEET),
+        Card("L40S", "NVIDIA L4",
+             (8, 9), 142, 2.52, 864,  44,  96, 100,   1536,   128,  16, 362, L40S_SHEET),
         Card("RTX 4090", "NVIDIA L4",
              (8, 9), 128, 2.52, 1008, 23,  72, 100,   1536,   128,  16, 165, RTX_4090_SHEET),
         Card("RTX A6000", "NVIDIA A10",
@@ -108,6 +118,8 @@ CARDS = {
              (9, 0), 132, 1.98, 3352, 79,  50, 228,   2048,   128,  16, 989, XLA_SPECS),
         Card("H200", "NVIDIA H200",
              (9, 0), 132, 1.98, 4800, 139, 60, 228,   2048,   128,  16, 989, H200_SHEET),
+        Card("B200", "NVIDIA B200",
+             (10, 0), 148, 1.965, 7672, 178, 126, 228, 2048,  128,  16, 2225, XLA_SPECS),
     )
 }  # fmt: skip
 

@@ -19,6 +19,8 @@ from loopcost._jax.one_kernel import ATTRIBUTE as ONE_KERNEL
 from loopcost.codegen.hlo import COLLECTIVES, Computation, Module, Operation, numbers
 
 PRODUCT = "a matrix product"
+_ROUNDS_OF_THE_GENERATOR = "threefry"
+"""On a CPU each random draw is a loop of five rounds, which is nothing for a user to change."""
 _NEEDS_THE_RUNTIME = {
     "sort": "a sort",
     "scatter": "a scatter",
@@ -73,6 +75,8 @@ def loops(module: Module) -> list[Loop]:
 
     def walk(computation: str, depth: int, one_kernel: bool) -> Iterator[Loop]:
         for op in module.computations[computation].values():
+            if op.opcode == "while" and _ROUNDS_OF_THE_GENERATOR in op.find(r'op_name="(.*?)"'):
+                continue
             if op.opcode == "while":
                 names[label := module.label(op)] += 1
                 name = label if names[label] == 1 else f"{label} #{names[label]}"

@@ -104,7 +104,18 @@ class CpuExplanation:
         ]
         for loop in self.parts:
             lines += ["  " * (loop.depth + 1) + line for line in self._lines_for(loop)]
-        return "\n".join(lines if self.parts else [*lines, "It has no loop."])
+        return "\n".join([*lines, self.advice])
+
+    @property
+    def advice(self) -> str:
+        if not self.parts:
+            return "It has no loop."
+        verdicts = set(map(self._what_fuse_does, self.parts))
+        if verdicts == {NOT_NEEDED}:
+            return "Each loop is one kernel, so no change to how it is written will help much."
+        if verdicts <= {NOT_NEEDED, NO_HELP}:
+            return "Nothing of ours will help, unless what keeps a loop out can leave its step."
+        return "Try loopcost.fuse around the function."
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{escape(repr(self))}</pre>'

@@ -1,7 +1,7 @@
 """What `explain` found, and how it is put into words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
@@ -13,8 +13,8 @@ from loopcost.codegen.cards import Card
 from loopcost.codegen.compiler import Kernel
 from loopcost.codegen.constants import NAMES, Constants, source_of, written
 from loopcost.codegen.hlo import Module
-from loopcost.codegen.roofline import KernelTable, Prediction, predict_call
-from loopcost.codegen.traffic import Count, Part
+from loopcost.codegen.roofline import LAUNCHES, WAITS, KernelTable, Prediction, predict_call
+from loopcost.codegen.traffic import Count, Part, busiest_loop
 from loopcost.fusing.kernel.outcomes import Outcome
 from loopcost.measure.units import digits, format_bytes, format_seconds
 
@@ -59,6 +59,7 @@ class Explanation:
     known_constants: Constants | None = None
     xla_flags: str = ""
     """The flags that it was compiled under, which may turn CUDA graphs off."""
+    adviser: "Callable[[Explanation], str] | None" = None
 
     @property
     def constants(self) -> Constants:
@@ -75,8 +76,8 @@ class Explanation:
 
     @cached_property
     def _count(self) -> Count:
-        fewest = graphs.fewest_under(self.xla_flags)
-        return Count(Module(self.hlo), self.card, self.constants, self.trips, fewest)
+        rules = graphs.Rules.under(self.xla_flags)
+        return Count(Module(self.hlo), self.card, self.constants, self.trips, rules)
 
     def _whole(self, name: str) -> int | None:
         return round(getattr(self._count.total, name)) if self._count.total else None
@@ -150,6 +151,16 @@ class Explanation:
             return None
         is_mostly_fused = self._in_fused_loops_s > self._prediction.seconds
         return FUSED_STEPS if is_mostly_fused else self._prediction.limit
+
+    @property
+    def busiest_loop(self) -> Part | None:
+        """If launches or waits limit the program, the loop that has most of them."""
+        return busiest_loop(self.parts) if self.limit in (LAUNCHES, WAITS) else None
+
+    @cached_property
+    def advice(self) -> str:
+        """What to try next. To find that, it compiles up to two more programs."""
+        return self.adviser(self) if self.adviser and (self.parts or self.fused_loops) else ""
 
     @property
     def fits(self) -> bool:
@@ -243,9 +254,7 @@ class Explanation:
                 f"Pallas kernel {kernel.name}: {kernel.registers} registers, {kernel.spill_bytes} "
                 f"bytes spilled, {work}."
             )
-        if self.uncounted:
-            lines.append(self.caveat)
-        return lines
+        return [*lines, *filter(None, [self.caveat, self.advice])]
 
     @property
     def caveat(self) -> str:

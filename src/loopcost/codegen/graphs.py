@@ -1,13 +1,14 @@
 """Which operations XLA records into CUDA graphs, as its `CommandBufferConversionPass` does.
 
-A run of enough consecutive operations that a graph can hold is launched as one. A loop cannot be
-held. A conditional can if all that is in its branches can, and an asynchronous operation if all
-from its start to its end can.
+A run of enough consecutive operations that a graph can hold is launched as one. A conditional can
+be held if all that is in its branches can, and an asynchronous operation if all from its start to
+its end can. A loop is held only under a flag.
 """
 
 import math
 import re
 from itertools import groupby
+from typing import NamedTuple
 
 import jax
 
@@ -22,16 +23,28 @@ _FREE = frozenset({
     "parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier",
     "add-dependency",
 })  # fmt: skip
-_NEVER_HELD = ("while", "fft", "cholesky", "triangular-solve", "infeed", "outfeed")
-_LIBRARIES_HELD = ("__cublas$gemm", "__cublas$lt", "__cudnn$fmha", "__gpu$xla.gpu.", "mosaic")
+_NEVER_HELD = ("fft", "cholesky", "triangular-solve", "infeed", "outfeed", *COLLECTIVES)
+_LIBRARIES_HELD = (
+    "__cublas$gemm", "__cublas$lt", "__cudnn$fmha", "__gpu$", "mosaic", "cu_lgamma_ffi",
+    "cu_digamma_ffi",
+)  # fmt: skip
 
 
-def fewest_under(xla_flags: str) -> float:
-    """The shortest run that becomes a graph under these flags. It is infinite if graphs are off."""
-    flags = dict(re.findall(r"--(\w+)=(\S*)", re.sub("['\"]", "", xla_flags)))
-    if flags.get("xla_gpu_enable_command_buffer") == "":
-        return math.inf
-    return int(flags.get("xla_gpu_graph_min_graph_size", FEWEST_IN_A_GRAPH))
+class Rules(NamedTuple):
+    fewest: float = FEWEST_IN_A_GRAPH
+    """The shortest run that becomes a graph. It is infinite if graphs are off."""
+    holds_loops: bool = False
+
+    @classmethod
+    def under(cls, xla_flags: str) -> "Rules":
+        flags = dict(re.findall(r"--(\w+)=(\S*)", re.sub("['\"]", "", xla_flags)))
+        if (kinds := flags.get("xla_gpu_enable_command_buffer")) == "":
+            return cls(math.inf)
+        holds_loops = bool({"WHILE", "+WHILE"} & set((kinds or "").upper().split(",")))
+        return cls(int(flags.get("xla_gpu_graph_min_graph_size", FEWEST_IN_A_GRAPH)), holds_loops)
+
+
+BY_DEFAULT = Rules()
 
 
 def _thunks(module: Module, computation: str) -> list[Operation]:
@@ -42,37 +55,38 @@ def _thunks(module: Module, computation: str) -> list[Operation]:
     ]
 
 
-def _can_be_held(module: Module, op: Operation) -> bool:
+def _can_be_held(module: Module, op: Operation, rules: Rules) -> bool:
     if op.opcode == "custom-call":
         return op.target.startswith(_LIBRARIES_HELD)
-    inside = op.branches or (op.called if op.opcode in ("call", "async-start") else [])
-    held_inside = (_can_be_held(module, inner) for c in inside for inner in _thunks(module, c))
-    return not op.opcode.startswith((*_NEVER_HELD, *COLLECTIVES)) and all(held_inside)
+    if op.opcode.startswith(_NEVER_HELD) or (op.opcode == "while" and not rules.holds_loops):
+        return False
+    inside = op.inside if op.opcode in ("while", "conditional", "call", "async-start") else []
+    return all(_can_be_held(module, inner, rules) for c in inside for inner in _thunks(module, c))
 
 
-def passes_over(module: Module, op: Operation) -> bool:
+def passes_over(module: Module, op: Operation, rules: Rules = BY_DEFAULT) -> bool:
     """Whether XLA makes no graph inside a loop or a branch.
 
     It looks inside only those that a graph could not hold, even if it leaves this one out of any.
     """
-    return _can_be_held(module, op)
+    return _can_be_held(module, op, rules)
 
 
 def _length(module: Module, run: list[Operation]) -> int:
-    branches = [branch for op in run for branch in op.branches] if COUNTS_BRANCHES else []
-    return len(run) + sum(_length(module, _thunks(module, branch)) for branch in branches)
+    controls = [op for op in run if op.opcode in ("while", "conditional") and COUNTS_BRANCHES]
+    return len(run) + sum(_length(module, _thunks(module, c)) for op in controls for c in op.inside)
 
 
 def runs(
     module: Module,
     computation: str,
     is_passed_over: bool = False,
-    fewest: float = FEWEST_IN_A_GRAPH,
+    rules: Rules = BY_DEFAULT,
 ) -> list[tuple[bool, list[Operation]]]:
     """What the device executes, in consecutive runs, each with whether it is a graph."""
     thunks = _thunks(module, computation)
     is_held, place = (
-        [_can_be_held(module, op) for op in thunks],
+        [_can_be_held(module, op, rules) for op in thunks],
         {op.name: i for i, op in enumerate(thunks)},
     )
     spans = [(place[op.operands[0]], end) for end, op in enumerate(thunks) if _is_an_end(op)]
@@ -85,7 +99,7 @@ def runs(
     found = []
     for can_be_held, group in groupby(thunks, lambda op: is_held[place[op.name]]):
         run = list(group)
-        is_graph = can_be_held and _length(module, run) >= fewest
+        is_graph = can_be_held and _length(module, run) >= rules.fewest
         is_graph &= not is_passed_over
         found.append((is_graph, [op for op in run if not _is_an_end(op)]))
     return found

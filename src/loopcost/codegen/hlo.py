@@ -2,9 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
+
+import jax
+import jax.numpy as jnp
 
 from loopcost._jax import sources
 
@@ -119,17 +123,28 @@ class Module:
         """Where JAX was called, by the user or by another library."""
         return self._source(operation, sources.is_jaxs_or_ours)
 
-    def _source(self, operation: Operation, is_skipped: Callable[[str], bool]) -> str:
-        """The innermost frame of its stack whose file is not skipped."""
+    def _frames(self, operation: Operation) -> Iterator[sources.Frame]:
+        """Its stack, from the innermost frame out."""
         tables, frame = self._tables, int(operation.find(r"stack_frame_id=(\d+)") or 0)
         while frame in tables.get("StackFrames", {}):
             location, parent = numbers(tables["StackFrames"][frame])
             file, function, line, *_ = numbers(tables["FileLocations"][location])
             path = tables["FileNames"][file].strip('"')
-            if not is_skipped(path):
-                return str(sources.Frame(tables["FunctionNames"][function].strip('"'), path, line))
+            yield sources.Frame(tables["FunctionNames"][function].strip('"'), path, line)
             frame = min(parent, frame) - 1  # The text gives each parent's number plus one.
-        return ""
+
+    def _source(self, operation: Operation, is_skipped: Callable[[str], bool]) -> str:
+        return str(next((f for f in self._frames(operation) if not is_skipped(f.file)), ""))
+
+    def made_by(self, loop: Operation) -> str:
+        """The function of JAX's or of another library's that the user called, and that holds it."""
+        path = loop.find(r'op_name="(.*?)"').removesuffix("/while").rpartition("/body")[2]
+        for name in re.findall(r"jit\(_?(\w+?)(?:_impl)?\)", path):
+            if any(hasattr(module, name) for module in (jnp, jnp.linalg, jax.random)):
+                return name
+        inside = takewhile(lambda frame: sources.is_a_librarys(frame.file), self._frames(loop))
+        names = [frame.name for frame in inside if not sources.is_jaxs_or_ours(frame.file)]
+        return next((name for name in reversed(names) if name[0] not in "_<"), "")
 
     def label(self, operation: Operation) -> str:
         """Where the user wrote it, in which `jax.named_scope`, and in which pass it runs."""

@@ -49,7 +49,7 @@ def flops(op: Operation, around: Computation) -> tuple[str, int] | None:
 
 
 def is_a_sort(op: Operation) -> bool:
-    return op.opcode == "sort" or "DeviceRadixSort" in op.target
+    return op.opcode == "sort" or "DeviceRadixSort" in op.target or "cub_sort" in op.target
 
 
 def sorting(op: Operation, around: Computation) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """What one call of a module executes on a GPU, over all the trips of its loops."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
@@ -59,6 +59,14 @@ class Part:
     """Its mean trips each time that it is reached. None where only running it would tell."""
     per_trip: Cost | None
     """The cost of one trip, with the parts inside it. None if their trips are unknown."""
+    trips_in_a_call: float | None = None
+    made_by: str = ""
+    """The function of JAX or of another library that wrote the loop, if the user did not."""
+    has_a_known_length: bool = True
+
+    @property
+    def place(self) -> str:
+        return f"the loop that {self.made_by} makes, in {self.name}" if self.made_by else self.name
 
 
 class _Place(NamedTuple):
@@ -77,7 +85,7 @@ class Count:
     card: Card
     constants: Constants
     trips: int | Mapping[str, float] | None
-    fewest_in_a_graph: float
+    rules: graphs.Rules
     parts: list[Part] = field(default_factory=list)
     uncounted: set[str] = field(default_factory=set)
     """Calls whose arithmetic is unknown. Each counts as one launch, with its bytes."""
@@ -88,7 +96,7 @@ class Count:
 
     def _walk(self, name: str, place: _Place) -> Cost | None:
         costs: list[Cost | None] = []
-        runs = graphs.runs(self.module, name, place.is_passed_over, self.fewest_in_a_graph)
+        runs = graphs.runs(self.module, name, place.is_passed_over, self.rules)
         for is_graph, run in runs:
             if is_graph and not place.in_a_graph:
                 costs.append(Cost(graph_launches=1))
@@ -115,7 +123,7 @@ class Count:
 
     def _conditional(self, op: Operation, place: _Place) -> Cost | None:
         (name, taken), row = self._named(f"{self.module.label(op)}, branch"), len(self.parts)
-        is_passed_over = graphs.passes_over(self.module, op)
+        is_passed_over = graphs.passes_over(self.module, op, self.rules)
         inside = place._replace(depth=place.depth + 1, is_passed_over=is_passed_over)
         branches = [self._walk(b, inside) for b in op.branches]
         known = sorted(
@@ -124,8 +132,7 @@ class Count:
         )
         costliest = known[-1] if len(known) == len(branches) else None
         self.parts.insert(row, Part(name, "branch", place.depth, taken, costliest))
-        # Inside a graph the card chooses the branch, and the host is not asked.
-        choosing = Cost(kernels={RatedKernel(in_a_graph=True): 1}) if place.in_a_graph else _WAIT
+        choosing = _deciding(place)
         if costliest is None or taken is None or not place.reached:
             return _total([choosing, costliest])
         if taken > place.reached + 0.5:
@@ -142,14 +149,16 @@ class Count:
             if given is not None:
                 raise ValueError(f"{name!r} takes no count, for it is known to be {trips}")
         reached = None if trips is None or place.reached is None else trips * place.reached
-        inside = _Place(place.depth + 1, reached)
+        is_passed_over = graphs.passes_over(self.module, op, self.rules)
+        inside = _Place(place.depth + 1, reached, place.in_a_graph, is_passed_over)
         body = self._walk(op.calls("body")[0], inside)
         # With a known count the host just launches the trips. Otherwise it asks before each.
-        test = (
-            Cost() if is_static else _total([_WAIT, self._walk(op.calls("condition")[0], inside)])
-        )
-        per_trip = _total([body, test])
-        self.parts.insert(row, Part(name, "loop", place.depth, trips, per_trip))
+        test: Cost | None = Cost()
+        if place.in_a_graph or not is_static:
+            test = _total([_deciding(place), self._walk(op.calls("condition")[0], inside)])
+        per_trip, maker = _total([body, test]), self.module.made_by(op)
+        part = Part(name, "loop", place.depth, trips, per_trip, reached, maker, is_static)
+        self.parts.insert(row, part)
         return None if per_trip is None or trips is None else _total([per_trip * trips, test])
 
     def _fused_loop(
@@ -182,6 +191,24 @@ class Count:
             bytes_copied=work.bytes_moved if work.is_a_copy else 0,
             kernels=kernels,
         )
+
+
+def busiest_loop(parts: Sequence[Part]) -> Part | None:
+    """The loop with the most launches and waits, apart from those of the loops inside it."""
+    loops = [part for part in parts if part.kind == "loop"]
+    own: list[float] = []
+    for place, loop in enumerate(loops):
+        each = loop.per_trip or Cost()
+        own.append((loop.trips_in_a_call or 0) * (each.launches + each.host_waits))
+        around = [earlier for earlier in range(place) if loops[earlier].depth < loop.depth]
+        if around:
+            own[around[-1]] -= own[place]
+    return loops[own.index(max(own))] if loops else None
+
+
+def _deciding(place: _Place) -> Cost:
+    """Inside a graph the card chooses a branch, or ends a loop, and the host is not asked."""
+    return Cost(kernels={RatedKernel(in_a_graph=True): 1}) if place.in_a_graph else _WAIT
 
 
 def _total(costs: list[Cost | None]) -> Cost | None:

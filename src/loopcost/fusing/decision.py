@@ -47,6 +47,8 @@ class Decision(NamedTuple):
     staying: list[Obstacle]
     steps_in_a_chunk: int | None = None
     """For a scan whose stacks are so large that XLA declines the kernel unless it is split."""
+    most_elements: int = 0
+    """In one array that a step computes on, if it stays out of one kernel."""
 
 
 def decide(loop: core.JaxprEqn, target: Target) -> Decision:
@@ -55,10 +57,10 @@ def decide(loop: core.JaxprEqn, target: Target) -> Decision:
     step = [eqn for eqn, _ in placed]
     obstacles = [Obstacle(e, operation_of(e), around) for e, around in placed if _is_an_obstacle(e)]
     asks_xla = not versions.LOOPS_BECOME_ONE_KERNEL
+    most_elements = max(map(one_kernel.elements_touched, step), default=0)
     can_be_one_kernel = (
         target.platform == "cpu"
-        and max(map(one_kernel.elements_touched, step), default=0)
-        <= sizes.MOST_ELEMENTS_IN_A_KERNEL
+        and most_elements <= sizes.MOST_ELEMENTS_IN_A_KERNEL
         and all(found.operation and sizes.suits_a_kernel(found.operation) for found in obstacles)
         and (not asks_xla or _may_ask_xla(loop, target))
     )
@@ -70,7 +72,7 @@ def decide(loop: core.JaxprEqn, target: Target) -> Decision:
     for obstacle in obstacles:
         gains = obstacle.operation and sizes.gains_by_itself(obstacle.operation, target.platform)
         (removed if gains else staying).append(obstacle)
-    return Decision(False, False, removed, staying)
+    return Decision(False, False, removed, staying, most_elements=most_elements)
 
 
 def _equations_of_a_step(

@@ -78,7 +78,12 @@ class _Numbering(FinalRewrite):
 
 
 def _in_words(decision: Decision) -> list[str]:
-    return list(dict.fromkeys(map(_why_it_stays, decision.staying)))
+    said = list(dict.fromkeys(map(_why_it_stays, decision.staying)))
+    if said and decision.most_elements > (most := sizes.MOST_ELEMENTS_IN_A_KERNEL):
+        said.append(
+            f"an array of {decision.most_elements:,} elements, where a kernel takes {most:,}"
+        )
+    return said
 
 
 def _line(obstacle: Obstacle) -> str:
@@ -91,8 +96,7 @@ def _why_it_stays(obstacle: Obstacle) -> str:
     place = f" at {line}" if line else ""
     if operation is None:
         return f"the {kinds.name_of(obstacle.eqn)}{place}, which it has no plain form for"
-    gaining = sizes.largest_at_all(operation)
-    if sizes.is_small(operation):  # Something else keeps the loop out, or its step is too short.
-        gaining = sizes.largest_by_itself(operation, "cpu")
+    # A larger one may gain too, but only if the rest of the step then makes the loop one kernel.
+    gaining = sizes.largest_by_itself(operation, "cpu")
     would_gain = f"up to size {gaining} would gain" if gaining else "it gains only in one kernel"
     return f"the {operation.kind} of size {operation.size}{place}, where {would_gain}"

@@ -36,6 +36,8 @@ class Advice:
     """What the card's model left out."""
     held_bytes: int = 0
     """What the arguments and results take on one device."""
+    busiest_loop: str = ""
+    """Where the loss as it is written has most of its launches, if those limit it on a card."""
     beyond_any_setting: str = ""
     """What most of the smallest candidate's memory is, if no setting can save it."""
 
@@ -73,6 +75,11 @@ class Advice:
         return table.sort_values(["seconds", "temp_bytes"], ignore_index=True)
 
     @property
+    def _plain(self) -> str:
+        plan = self.candidates[0].plan
+        return f"plain {plan.name}" if plan.rewrites else "the loss as it is written"
+
+    @property
     def verdict(self) -> str:
         best, reference = self.best, self.reference
         if best is None or reference is None:
@@ -82,7 +89,7 @@ class Advice:
             sentences = [*self._from_the_model(best), self.caveat]
         else:
             sentences = [
-                f"Keep plain {name}: nothing tried was clearly faster."
+                f"Keep {self._plain}: nothing tried was clearly faster."
                 if is_plain
                 else f"Use {name}.",
                 f"It takes {format_seconds(best.seconds or 0)} a call in "
@@ -97,8 +104,12 @@ class Advice:
     def _from_the_model(self, best: Candidate) -> list[str]:
         name, target = best.plan.name, f"the {self.card}" if self.card else "this device"
         takes = f", and is predicted to take {format_seconds(best.seconds)}" if best.seconds else ""
+        opening = f"Keep {self._plain}." if best is self.candidates[0] else f"Use {name}."
+        if self.card and best.seconds is None:
+            holds = f"holds {format_bytes(best.temp_bytes or 0)} of temporary memory"
+            return [f"Compiled for {target}, {name} fits, and {holds}."]
         return [
-            f"Keep plain {name}." if best is self.candidates[0] else f"Use {name}.",
+            opening,
             f"Compiled for {target}, it holds {format_bytes(best.temp_bytes or 0)} of temporary "
             f"memory{takes}.",
             "Nothing was run or checked, so that it is the fastest is only predicted"
@@ -163,13 +174,16 @@ class Advice:
         """What limits the loop, judged by which changes made a difference."""
         plain, best = self.candidates[0], self.best
         if self.card:
-            known = best and best.detail
-            return (
-                f"By the model it is limited by {known}." if known else "The model names no limit."
+            busiest = f"As written, most launches and waits are in {self.busiest_loop}. "
+            limit = (
+                f"By the model the best is limited by {best.detail}."
+                if best and best.detail
+                else ""
             )
+            return f"{busiest * bool(self.busiest_loop)}{limit}".strip()
         if plain.temp_bytes is None or plain.status not in ("ok", OVER_LIMIT):
             return f"Plain {plain.plan.name} is recorded as {plain.status}: {plain.detail}"
-        holds = f"plain {plain.plan.name} holds {format_bytes(plain.temp_bytes)}"
+        holds = f"{self._plain} holds {format_bytes(plain.temp_bytes)}"
         if plain.status == "ok" and best:
             return self._what_limits_the_time(plain, best, holds)
         least = min(c.temp_bytes for c in self.candidates if c.temp_bytes is not None)
@@ -183,7 +197,7 @@ class Advice:
     def _what_limits_the_time(self, plain: Candidate, best: Candidate, holds: str) -> str:
         if plain.seconds is None:
             return f"Only timing can say what limits it: {holds}."
-        takes = f"plain {plain.plan.name} takes {format_seconds(plain.seconds)} a call"
+        takes = f"{self._plain} takes {format_seconds(plain.seconds)} a call"
         gain = best.speedup.value if best.speedup else 1
         if gain < CLEAR_GAIN:
             was_unrolled = any(c.speedup and "unroll" in c.plan.name for c in self.candidates[1:])
@@ -214,7 +228,7 @@ class Advice:
         return display.as_text(
             self.verdict,
             self._how_to_apply(),
-            f"{self.diagnosis} {self.coverage}",
+            f"{self.diagnosis} {self.coverage}".strip(),
             self.table,
         )
 

@@ -20,7 +20,7 @@ class TunedLoop(NamedTuple):
     """For a while loop, its bound if it has one."""
     setting: Setting
     code: str
-    """What to paste at that line."""
+    """The change to make at that line, as a comment."""
 
 
 @dataclass(frozen=True)

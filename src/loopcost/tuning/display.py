@@ -62,12 +62,10 @@ def plot(table: pd.DataFrame, limit_bytes: float | None) -> Figure:
 
 
 def as_text(verdict: str, code: str | None, diagnosis: str, table: pd.DataFrame) -> str:
-    lines = [
-        textwrap.fill(verdict, 88),
-        code and textwrap.indent(code, "    "),
-        textwrap.fill(diagnosis, 88),
-    ]
-    return "\n\n".join([*filter(None, lines), readable(table).to_string(index=False)])
+    """What to do comes last, where a terminal leaves it in view."""
+    prose = [textwrap.fill(words, 88) for words in (diagnosis, verdict)]
+    parts = [readable(table).to_string(index=False), *prose, code and textwrap.indent(code, "    ")]
+    return "\n\n".join(filter(None, parts))
 
 
 def as_html(prose: str, code: str | None, figure: Figure, table: pd.DataFrame) -> str:

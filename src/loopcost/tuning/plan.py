@@ -81,6 +81,10 @@ class Plan:
         return not self.is_fused and all(setting.stock for setting in self.settings)
 
     @property
+    def unrolls_a_while_loop(self) -> bool:
+        return any(s.function.endswith("while_loop") and s.unroll > 1 for s in self.settings)
+
+    @property
     def has_a_limit(self) -> bool:
         return any(setting.memory for setting in self.settings)
 

@@ -1,13 +1,16 @@
 """What `tune` is asked about: a loss, the step around it, and the loops in it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 import jax
 from jax.extend import core
 
 from loopcost._jax import jaxprs, kinds, sources
+from loopcost._jax.nnx_modules import Modules
 from loopcost._jax.primitives import forward_mode_only
+from loopcost.codegen import refusals
 from loopcost.fusing.fuse import would_change
 from loopcost.measure import idleness
 from loopcost.measure.arguments import Arguments
@@ -31,20 +34,15 @@ class Problem:
             raise TypeError(f"loss and step must be functions. {THE_RIGHT_CALL}")
         self.loss, self._step, self.arguments = loss, step, Arguments(args)
         try:
-            self.sites, self.is_reversed = self._survey()
-            # JAX's own while loop will do, unless the step differentiates it in reverse.
-            settings = [
-                WHILE if site.plain == LAX_WHILE and self.is_reversed else site.plain
-                for site in self.sites
-            ]
-            self.plain = Plan.of(self.sites, settings)
-            # With no site the plan is empty, and only a rewritten loss says what JAX refuses.
-            plain = self.plain.apply(loss) if self.sites else noting_sites(loss, lambda _: None)
-            self.plain_jaxpr = self._traced(plain)
+            with refusals.of_cudnn():
+                self.sites, self.is_reversed = self._survey()
+                self.plain = self._plainest()
+                # With no site the plan is empty, and only a rewritten loss says what JAX refuses.
+                plain = self.plain.apply(loss) if self.sites else noting_sites(loss, lambda _: None)
+                self.plain_jaxpr = self._traced(plain)
         except Exception as error:
-            raise ValueError(
-                f"step(loss)(*args) fails to trace ({describe_error(error)}). {THE_RIGHT_CALL}"
-            ) from error
+            said = f"step(loss)(*args) fails to trace ({describe_error(error)})."
+            raise ValueError(f"{said} {self._remedy(error)}".strip()) from error
         if not (self.sites or self.may_gain_from_fuse):
             raise ValueError(
                 "the loss has no loop that tune can reach, so there is nothing to choose. Behind a "
@@ -52,6 +50,26 @@ class Problem:
                 "that stops on a float: write that as loopcost.while_loop"
             )
         idleness.require_a_result(self.plain_jaxpr)
+
+    def _remedy(self, error: Exception) -> str:
+        if isinstance(error, NotImplementedError):  # A refusal says what to do.
+            return ""
+        if Modules((self.arguments.args, {})).modules and self._step is jax.value_and_grad:
+            return "For an NNX model, give step=nnx.value_and_grad"
+        if "scalar-output" in str(error) and "shape" not in str(error):
+            return "If the loss returns more, give step=partial(jax.value_and_grad, has_aux=True)"
+        return THE_RIGHT_CALL
+
+    def _plainest(self) -> Plan:
+        """JAX's own while loop will do, unless the step differentiates that loop in reverse."""
+        ours = [WHILE if site.plain == LAX_WHILE else site.plain for site in self.sites]
+        plan = Plan.of(self.sites, ours)
+        for place in (place for place, site in enumerate(self.sites) if site.plain == LAX_WHILE):
+            with suppress(ValueError):
+                if self.is_reversed:
+                    self._traced(plan.having(place, LAX_WHILE).apply(self.loss))
+                plan = plan.having(place, LAX_WHILE)
+        return plan
 
     def _survey(self) -> tuple[list[Site], bool]:
         """The loss's loops, and whether the step differentiates it in reverse."""

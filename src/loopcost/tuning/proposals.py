@@ -12,7 +12,15 @@ from loopcost.tuning.candidate import Candidate
 from loopcost.tuning.estimate import Estimate, Rates
 from loopcost.tuning.plan import Plan
 from loopcost.tuning.problem import Problem
-from loopcost.tuning.setting import DEFAULT, HOISTED, LAX_WHILE, PYTHON, STOCK, WHILE, Setting
+from loopcost.tuning.setting import (
+    CHECKPOINTED_SCAN,
+    HOISTED,
+    LAX_WHILE,
+    LOOPCOST_SCAN,
+    PYTHON,
+    WHILE,
+    Setting,
+)
 from loopcost.tuning.sites import Site
 
 TIE = 1.03
@@ -43,7 +51,7 @@ def _refinements(site: Site, setting: Setting) -> Iterator[Setting]:
     yield from (replace(setting, unroll=k) for k in longer[:2])
     if site.can_be_replayed and site.has_matrix_products and (site.length or 0) > MANY_STEPS:
         yield replace(HOISTED, memory=setting.memory)
-    if setting.function == STOCK.function and setting.checkpoint:
+    if setting.function == CHECKPOINTED_SCAN.function and setting.checkpoint:
         yield replace(setting, prevent_cse=False)
 
 
@@ -87,11 +95,11 @@ class Proposals:
         """The ways to keep or recompute one loop's steps, apart from `memory=`."""
         if not (site.is_a_scan and site.can_be_replayed and site.length):
             return [plain]
-        found = [plain, STOCK]
+        found = [plain, CHECKPOINTED_SCAN]
         if site.has_matrix_products:
-            found.append(replace(STOCK, policy="dots_saveable"))
+            found.append(replace(CHECKPOINTED_SCAN, policy="dots_saveable"))
         if site.length > MANY_STEPS:
-            found.append(DEFAULT)
+            found.append(LOOPCOST_SCAN)
         if site.length <= FEW_STEPS and site.depth == 0:
             found += [PYTHON, replace(PYTHON, checkpoint="step")]
         # Only a backward pass has any use for a checkpoint.
@@ -100,13 +108,15 @@ class Proposals:
     def _everywhere(self, setting: Setting) -> Plan:
         """That setting at each site that offers it, and a checkpoint at the others that can."""
         offered = (self.schedules(*loop) for loop in self._loops)
-        fallbacks = ([s for s in (setting, STOCK) if s in some] + some for some in offered)
+        fallbacks = (
+            [s for s in (setting, CHECKPOINTED_SCAN) if s in some] + some for some in offered
+        )
         return Plan.of(self.problem.sites, [some[0] for some in fallbacks])
 
     def _with_limit(self, memory: int) -> Plan:
         """The same `memory=` for every loop. Loops inside one another share it."""
         settings = [
-            replace(DEFAULT if site.is_a_scan else WHILE, memory=memory)
+            replace(LOOPCOST_SCAN if site.is_a_scan else WHILE, memory=memory)
             if site.can_be_replayed and plain != LAX_WHILE and self.problem.is_reversed
             else plain
             for site, plain in self._loops
@@ -150,7 +160,11 @@ class Proposals:
         def fits(plan: Plan) -> bool:
             return plan not in refused and self.bytes(plan) <= room
 
-        plans = {self.problem.plain, self._everywhere(STOCK), self._everywhere(DEFAULT)}
+        plans = {
+            self.problem.plain,
+            self._everywhere(CHECKPOINTED_SCAN),
+            self._everywhere(LOOPCOST_SCAN),
+        }
         plans.update(self._compiled_bytes)
         visited = set()
         while len(self.estimates) < MOST_TRACES:
@@ -183,10 +197,10 @@ class Proposals:
 
     def last_resorts(self) -> list[Plan]:
         """The plans that hold least. Shapes rank these badly, so none is ruled out by them."""
-        found = [self._everywhere(STOCK), *self.memory_limits_to_try[:1]]
+        found = [self._everywhere(CHECKPOINTED_SCAN), *self.memory_limits_to_try[:1]]
         outermost = [place for place, (site, _) in enumerate(self._loops) if site.depth == 0]
         if len(outermost) > 1:  # One `memory=` for all would give each as much as the neediest.
-            plan = self._everywhere(DEFAULT)
+            plan = self._everywhere(LOOPCOST_SCAN)
             for place in outermost:
                 tightest = self._with_limit(1).settings[place]
                 if least := self._refused_below(plan.having(place, tightest)):
@@ -217,7 +231,10 @@ class Proposals:
         offered = self.within(MEMORY_SLACK[0] * room) if not leader.is_fused else []
         close = [p for p in offered if p != leader and self.estimate(p).seconds <= slowest_s]
         first, *others = [*self.refinements(leader), leader]
-        return list(dict.fromkeys([first, *close[:MOST_RIVALS_BY_SHAPES], *others]))
+        plain = self.problem.plain
+        fits_as_written = self.tried[plain].status == "ok"
+        fused = [plain.fused()] * (fits_as_written and self.problem.may_gain_from_fuse)
+        return list(dict.fromkeys([*fused, first, *close[:MOST_RIVALS_BY_SHAPES], *others]))
 
     def what_no_setting_saves(self) -> str:
         """In words, if that is most of the memory of the smallest plan that was compiled."""

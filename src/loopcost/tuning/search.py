@@ -13,6 +13,7 @@ import jax
 from loopcost._jax import avals
 from loopcost.codegen import constants
 from loopcost.codegen.cards import card_named
+from loopcost.codegen.explanation import Trips, require_trips
 from loopcost.loops.options import parse_bytes
 from loopcost.measure.progress import reporter
 from loopcost.measure.records import describe_error, status_of
@@ -40,6 +41,7 @@ def tune(
     budget: float = 60,
     progress: bool = True,
     card: str | None = None,
+    trips: Trips = None,
 ) -> Advice:
     """Find how to write each loop of `loss`, so that `step(loss)(*args)` is fastest and fits.
 
@@ -52,17 +54,23 @@ def tune(
         budget: Seconds to spend, once something fits. With 0, nothing is run.
         progress: Whether to show progress on standard error.
         card: Advise for this card, which need not be there. Nothing is run.
+        trips: For a card, the trips of the loops of unknown length, as `explain` takes them.
     """
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
         raise ValueError(f"budget must be a number of seconds, or 0 to run nothing, not {budget!r}")
     start, limit = time.monotonic(), None if memory is None else parse_bytes(memory)
     absent = None if card is None or str(card).strip().lower() == "cpu" else card_named(card)
+    require_trips(trips)
+    if trips is not None and absent is None:
+        raise ValueError("trips are for a card's predictions, so give card= too")
     with avals.for_a_card(absent is not None):
         problem = Problem(loss, step, args)
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in problem.arguments.data)
         may_run = budget > 0 and card is None and not is_abstract
         target = (
-            AbsentCard(problem, limit, absent) if absent else ThisDevice(problem, limit, may_run)
+            AbsentCard(problem, limit, absent, trips)
+            if absent
+            else ThisDevice(problem, limit, may_run)
         )
         return _Search(target, start, budget, reporter(progress)).run()
 
@@ -116,6 +124,7 @@ class _Search:
             in_doubt=self.tried[self.in_doubt] if self.in_doubt else None,
             card=self.target.card.name if self.target.card else None,
             caveat=self.target.caveat,
+            busiest_loop=self.target.busiest_loop,
             held_bytes=self.target.held_bytes,
             beyond_any_setting=self.proposals.what_no_setting_saves(),
         )
@@ -173,6 +182,8 @@ class _Search:
             former.append(leader)
             can_time = self.target.bench is not None
             rivals = self.proposals.rivals(leader, self.target.room) if self.budget else []
+            # A card's model would give an unrolled while loop the trips of the plain one.
+            rivals = [plan for plan in rivals if can_time or not plan.unrolls_a_while_loop]
             for plan in rivals:
                 if self._has_time_to_compile():
                     self._try(plan)

@@ -99,23 +99,32 @@ class Setting:
     def __str__(self) -> str:
         return self.name
 
-    @property
-    def body(self) -> str:
-        """The loop's first arguments, as source text."""
-        if self.function.endswith("while_loop"):
-            return "cond, body"
-        policy = f", policy=jax.checkpoint_policies.{self.policy}" if self.policy else ""
-        merging = "" if self.prevent_cse else ", prevent_cse=False"
-        return f"jax.checkpoint(f{policy}{merging})" if self.checkpoint else "f"
+    def changes(self, plain: "Setting", called: str) -> list[str]:
+        """What to do to a loop that is written as a call of `called`, to give it this setting."""
+        said = []
+        if self.function == "Python loop":
+            said.append("write it as a Python loop")
+        elif called.startswith("loopcost"):
+            said.append(f"call {self.function} without the loop's options for memory and speed")
+        elif self.function != plain.function or (called == "lax.map" and self.unroll > 1):
+            said.append(f"write it with {self.function}")
+        if self.checkpoint:
+            given = [f"policy=jax.checkpoint_policies.{self.policy}"] * bool(self.policy)
+            given += ["prevent_cse=False"] * (not self.prevent_cse)
+            said.append(" with ".join(["wrap the body in jax.checkpoint", *given[:1]]))
+            said[-1] += "".join(f" and {option}" for option in given[1:])
+        own = {name: v for name, v in self.options.items() if name in ("unroll", "memory", "hoist")}
+        if self.function != "Python loop" and self.unroll != plain.unroll:
+            own["unroll"] = self.unroll
+        elif not called.startswith("loopcost"):
+            own.pop("unroll", None)
+        return [*said, *(f"set {name}={value}" for name, value in own.items())]
 
-    def code(self, arguments: list[str]) -> str:
-        """The call, as source text. `arguments` follow the body."""
-        own = ("unroll", "memory", "hoist")
-        options = [f"{name}={value}" for name, value in self.options.items() if name in own]
-        function = f"jax.{self.function}" if self.stock else self.function
-        return f"{function}({', '.join([self.body, *arguments, *options])})"
 
-
-PLAIN, STOCK, PYTHON = Setting("lax.scan"), Setting("lax.scan", "step"), Setting("Python loop")
-DEFAULT, HOISTED = Setting(), Setting(hoist=True)
+LAX_SCAN, CHECKPOINTED_SCAN, PYTHON = (
+    Setting("lax.scan"),
+    Setting("lax.scan", "step"),
+    Setting("Python loop"),
+)
+LOOPCOST_SCAN, HOISTED = Setting(), Setting(hoist=True)
 LAX_WHILE, WHILE = Setting("lax.while_loop"), Setting("loopcost.while_loop")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
-from itertools import takewhile
 from typing import ClassVar
 
 import jax
@@ -17,9 +16,10 @@ from loopcost.loops.front import being_tuned
 from loopcost.loops.memory import liveness
 from loopcost.loops.while_loop import stepping_of
 from loopcost.loops.with_scan import Replacing
-from loopcost.tuning.setting import LAX_WHILE, PLAIN, WHILE, Setting
+from loopcost.tuning.setting import LAX_SCAN, LAX_WHILE, WHILE, Setting
 
 Loss = Callable[..., object]
+_LOOPS = ("scan", "map", "fori_loop", "while_loop")
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Site:
     """For a while loop, its bound if it has one."""
     plain: Setting
     """The loop as JAX alone would run it, or our while loop as that runs by default."""
-    has_xs: bool = field(default=False, compare=False)
-    is_reverse: bool = field(default=False, compare=False)
+    called: str = field(default="lax.scan", compare=False)
+    """The function that the line calls: a loop, or a library's function that holds one."""
     can_be_replayed: bool = field(default=True, compare=False)
     """Whether the body is free of effects, and so safe to recompute."""
     has_matrix_products: bool = field(default=False, compare=False)
@@ -41,33 +41,19 @@ class Site:
     depth: int = field(default=0, compare=False)
     is_batched: bool = field(default=False, compare=False)
     """Whether a `vmap` inside the loss lies around it."""
-    why_no_code: str = field(default="", compare=False)
-    """Why no line that is pasted here would do what was measured, if none would."""
 
     @property
     def is_a_scan(self) -> bool:
         return self.plain.function == "lax.scan"
 
     def code(self, setting: Setting) -> str:
-        """What to paste here, in place of a call whose arguments are named as in JAX's manual."""
-        why_not = self.why_no_code
+        """The change to make here. It is not the call rebuilt, which could lose an argument."""
         if setting.memory and self.is_batched:
-            why_not = why_not or "inside a vmap, memory= is for each element of the batch"
-        if why_not:
-            return f"...  # Keep it, and use best.loss, since {why_not}."
-        if not self.is_a_scan:
-            return setting.code(["init", *[f"max_steps={self.length}"] * bool(self.length)])
-        if setting.function == "Python loop":
-            return self._as_a_python_loop(setting.body)
-        xs = ["xs"] if self.has_xs else ["None", f"length={self.length}"]
-        return setting.code(["init", *xs, *["reverse=True"] * self.is_reverse])
-
-    def _as_a_python_loop(self, body: str) -> str:
-        steps = f"reversed(range({self.length}))" if self.is_reverse else f"range({self.length})"
-        x = "jax.tree.map(lambda a: a[i], xs)" if self.has_xs else "None"
-        lines = [f"carry, ys = init, [None] * {self.length}", f"for i in {steps}:"]
-        lines.append(f"    carry, ys[i] = {body}(carry, {x})")
-        return "\n".join([*lines, "ys = jax.tree.map(lambda *y: jax.numpy.stack(y), *ys)"])
+            return "...  # Use best.loss, since inside a vmap, memory= is for each of the batch."
+        changes = ", and ".join(setting.changes(self.plain, self.called)) or "keep it as it is"
+        if not self.called.startswith(("lax.", "loopcost.")):
+            changes = f"in the loop that {self.called} makes, {changes}"
+        return f"...  # {changes[0].upper()}{changes[1:]}."
 
     def __str__(self) -> str:
         if self.length is None:
@@ -77,51 +63,44 @@ class Site:
 
 def merged(visits: Sequence[Site]) -> Site:
     """One site for all the times that a trace reaches its line."""
-    reasons = [visit.why_no_code for visit in visits if visit.why_no_code]
-    if len({(visit.has_xs, visit.is_reverse) for visit in visits}) > 1:
-        reasons.append("it is called in more than one way")
-    depth = max(visit.depth for visit in visits)
-    return replace(visits[0], depth=depth, why_no_code=next(iter(reasons), ""))
+    depth, is_batched = max(v.depth for v in visits), any(v.is_batched for v in visits)
+    return replace(visits[0], depth=depth, is_batched=is_batched)
 
 
-def _line_and_obstacle(eqn: core.JaxprEqn) -> tuple[str, str]:
-    """The user's line that leads to a loop, and the reason if that line is not the loop itself."""
+def _line_and_call(eqn: core.JaxprEqn) -> tuple[str, str]:
+    """The user's line that leads to a loop, and the function that it calls."""
     frames = sources.callers(eqn)
-    within_jax = list(takewhile(lambda frame: sources.is_jaxs_or_ours(frame.file), frames))
     others = [frame for frame in frames if not sources.is_jaxs_or_ours(frame.file)]
     # If the whole loss lies in an installed package, a line of that is the best that there is.
     first = min(others, key=lambda frame: sources.is_a_librarys(frame.file), default=None)
-    line = f"{first.place} in {first.name}" if first else "an unknown line"
-    if first is None or sources.is_a_librarys(others[0].file):
-        return line, "a library calls the loop"
-    called = [f.function for f in within_jax if "filtered_traceback" not in f.function][-1]
-    is_the_loop = called in ("scan", "while_loop")
-    return line, "" if is_the_loop else f"that line calls JAX's {called.partition('.')[0]}"
+    if first is None:
+        return "an unknown line", "a library"
+    inner = [f for f in frames[: frames.index(first)] if "filtered_traceback" not in f.function]
+    called = inner[-1].function.partition(".")[0]
+    if sources.is_jaxs_or_ours(inner[-1].file) and called in _LOOPS:
+        called = f"{'loopcost' if sources.is_ours(inner[-1].file) else 'lax'}.{called}"
+    return f"{first.place} in {first.name}", called
 
 
 def _site(eqn: core.JaxprEqn) -> Site | None:
     if not (kinds.is_loop(eqn) or stepping_of(eqn)):
         return None
-    line, why_no_code = _line_and_obstacle(eqn)
+    line, called = _line_and_call(eqn)
     if stepping := stepping_of(eqn):
-        return Site(line, stepping.max_steps, WHILE, why_no_code=why_no_code)
+        return Site(line, stepping.max_steps, WHILE, called)
     if kinds.is_while(eqn):
         counted = TracedWhile.of(eqn)
         is_offered = counted.is_counted and not kinds.unrepeatable(counted.body, counted.cond)
-        return Site(line, None, LAX_WHILE, why_no_code=why_no_code) if is_offered else None
+        return Site(line, None, LAX_WHILE, called) if is_offered else None
     loop = TracedScan.of(eqn)
-    if kinds.holds(kinds.is_any_checkpoint, loop.body):
-        why_no_code = why_no_code or "its body has a checkpoint of your own"
     return Site(
         line,
         loop.length,
-        replace(PLAIN, unroll=traced.unroll_of(eqn)),
-        has_xs=bool(loop.split(eqn.invars).xs),
-        is_reverse=loop.reverse,
+        replace(LAX_SCAN, unroll=traced.unroll_of(eqn)),
+        called,
         can_be_replayed=not kinds.unrepeatable(loop.body),
         has_matrix_products=kinds.holds(kinds.is_product, loop.body),
         ys_bytes=liveness.size_of(eqn.outvars[loop.carries :]),
-        why_no_code=why_no_code,
     )
 
 
@@ -170,8 +149,8 @@ def _rewritten(loss: Loss, settings_for: Callable[[list[Site]], Mapping[Site, Se
             return loss(*args, **kwargs)
 
     def rule_for(jaxpr: core.Jaxpr) -> _Tuning:
-        found = list(_Tuning(PLAIN, "counted").sites(jaxpr))
-        return _Tuning(PLAIN, "counted", settings_for(found))
+        found = list(_Tuning(LAX_SCAN, "counted").sites(jaxpr))
+        return _Tuning(LAX_SCAN, "counted", settings_for(found))
 
     return wrapping.rewritten(plainly, "tune", rule_for, lambda *_: None)
 

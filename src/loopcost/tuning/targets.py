@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 
 import jax
 
 from loopcost.codegen.cards import CARDS, Card, card_of
+from loopcost.codegen.explanation import Explanation, Trips
 from loopcost.codegen.for_a_card import explain_for_a_card
 from loopcost.measure import machine, program
 from loopcost.measure.bench import Bench
@@ -20,11 +22,7 @@ from loopcost.tuning.plan import Plan
 from loopcost.tuning.problem import Problem
 
 RACING_EFFORT = Effort(seconds=0.3, min_rounds=5, max_rounds=60)
-UNKNOWN_TRIPS = (
-    "The trips of a while loop are not known, so no time is predicted and unroll was not tried. "
-    "Each trip waits for the host, so light steps gain from it: to see how much, give "
-    "loopcost.explain the trips."
-)
+UNKNOWN_TRIPS = "No times were compared, since the trips of the while loop in {} are not known."
 
 
 class Target(ABC):
@@ -39,7 +37,7 @@ class Target(ABC):
         """The temporary memory that a plan may hold. It is known once one has been compiled."""
         self.held_bytes = 0
         """What the arguments and results take on one device."""
-        self.caveat = ""
+        self.caveat = self.busiest_loop = ""
 
     @abstractmethod
     def compile(self, plan: Plan) -> Candidate: ...
@@ -97,17 +95,18 @@ class AbsentCard(Target):
 
     card: Card
 
-    def __init__(self, problem: Problem, memory_limit: int | None, card: Card) -> None:
+    def __init__(
+        self, problem: Problem, memory_limit: int | None, card: Card, trips: Trips
+    ) -> None:
         super().__init__(problem, memory_limit)
-        self.card, self.rates = card, Rates.of(card)
+        self.card, self.rates, self.trips = card, Rates.of(card), trips
 
     def compile(self, plan: Plan) -> Candidate:
         step, args = self.problem.step(plan), self.problem.arguments.args
-        found = explain_for_a_card(step, *args, card=self.card.name)
+        found = explain_for_a_card(step, *args, card=self.card.name, trips=self.trips)
+        if plan == self.problem.plain:
+            self._note_the_loops_of(found)
         self.held_bytes = found.total_bytes - found.temp_bytes
-        has_a_while_loop = not all(site.is_a_scan for site in self.problem.sites)
-        lacks_trips = has_a_while_loop and found.seconds is None
-        self.caveat = self.caveat or f"{found.caveat} {UNKNOWN_TRIPS * lacks_trips}".strip()
         whole = self.card.memory_gib << 30
         # Before 0.12.1, JAX takes 75% of a card. Whoever gives `memory` may have raised that.
         stops_at_its_share = self.memory_limit is None and not machine.ALLOCATOR_GROWS
@@ -117,3 +116,11 @@ class AbsentCard(Target):
         if candidate.status != "ok":
             return candidate
         return replace(candidate, seconds=found.seconds, detail=found.limit or "")
+
+    def _note_the_loops_of(self, plain: Explanation) -> None:
+        unknown = [p.name for p in plain.parts if p.trips is None and p.kind != "branch"]
+        lacks_trips = f"{UNKNOWN_TRIPS.format(unknown[0])} Give trips=COUNT." if unknown else ""
+        self.caveat = f"{plain.caveat} {lacks_trips}".strip()
+        self.busiest_loop = plain.busiest_loop.place if plain.busiest_loop else ""
+        if isinstance(self.trips, Mapping):  # Another plan has other loops, under other names.
+            self.trips = max(self.trips.values(), default=None)

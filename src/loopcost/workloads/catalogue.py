@@ -70,11 +70,11 @@ def _scan_of_checkpoints(f: Callable[..., tuple], init: object, xs: object) -> t
 
 
 PYTHON = _add("Python loop", _function(strategies.python_loop), BLACK)
-PLAIN = _add("lax.scan", _function(lax.scan), VERMILION)
-STOCK = _add("jax.checkpoint", _checkpointed, ORANGE)
+LAX_SCAN = _add("lax.scan", _function(lax.scan), VERMILION)
+CHECKPOINTED_SCAN = _add("jax.checkpoint", _checkpointed, ORANGE)
 TWO_LEVELS = _add("two-level scan", _function(strategies.two_levels), BROWN)
 EQUINOX = _add("Equinox", _function(strategies.equinox), PINK)
-DEFAULT = _add("loopcost.scan", _ours(None), BLUE)
+LOOPCOST_SCAN = _add("loopcost.scan", _ours(None), BLUE)
 EACH_STEP = _add("loopcost step", _ours("step"), SKY)
 NESTED = _add("loopcost nested", _ours("nested"), BLUE)
 BINOMIAL = _add("loopcost binomial", _ours("binomial"), GREEN)

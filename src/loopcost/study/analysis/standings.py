@@ -12,8 +12,10 @@ from loopcost.study.analysis import select
 from loopcost.study.analysis.select import MissingError, leading
 from loopcost.workloads import catalogue
 
-DEFAULT, ONE_LINE = catalogue.DEFAULT.family, catalogue.STOCK.family
-TWO_LEVELS, EQUINOX, PLAIN = map(str, (catalogue.TWO_LEVELS, catalogue.EQUINOX, catalogue.PLAIN))
+LOOPCOST_SCAN, ONE_LINE = catalogue.LOOPCOST_SCAN.family, catalogue.CHECKPOINTED_SCAN.family
+TWO_LEVELS, EQUINOX, LAX_SCAN = map(
+    str, (catalogue.TWO_LEVELS, catalogue.EQUINOX, catalogue.LAX_SCAN)
+)
 WHILE, EQUINOX_WHILE = catalogue.WHILE.family, catalogue.EQUINOX_WHILE.family
 TIE = 1.1
 """A time within this factor of a rival's is a tie."""
@@ -64,7 +66,7 @@ def of_scans(rows: pd.DataFrame) -> pd.DataFrame:
     found = {}
     for name, case in rows.groupby("workload", sort=False):
         equinox, default, line = (
-            best(case[case.variant == v]) for v in (EQUINOX, DEFAULT, ONE_LINE)
+            best(case[case.variant == v]) for v in (EQUINOX, LOOPCOST_SCAN, ONE_LINE)
         )
         best_stock = best(case[case.family.isin([ONE_LINE, TWO_LEVELS])])
         best_equinox = best(case[case.family == EQUINOX], equinox.temp_bytes)
@@ -88,7 +90,7 @@ def beyond_our_frontier(rows: pd.DataFrame) -> pd.DataFrame:
     `ours_over` is the time of our fastest in that memory over the rival's, or NaN if none fits.
     """
     timed = rows[rows.ratio > 0]
-    rivals = timed[timed.family.isin([ONE_LINE, TWO_LEVELS, EQUINOX, PLAIN])]
+    rivals = timed[timed.family.isin([ONE_LINE, TWO_LEVELS, EQUINOX, LAX_SCAN])]
 
     ours_over = {}
     for place, rival in rivals.iterrows():

@@ -22,7 +22,7 @@ def named(rows: pd.DataFrame) -> pd.DataFrame:
     """
 
     def told(labels: pd.Series) -> pd.Series:
-        renamed = labels.str.replace(catalogue.STOCK.family, ON_THE_STEP, regex=False)
+        renamed = labels.str.replace(catalogue.CHECKPOINTED_SCAN.family, ON_THE_STEP, regex=False)
         return labels.mask(rows.layers > 1, renamed)
 
     return rows.assign(variant=told(rows.variant), family=told(rows.family))

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from loopcost.study.analysis import fusing, select
-from loopcost.study.analysis.standings import DEFAULT
+from loopcost.study.analysis.standings import LOOPCOST_SCAN
 from loopcost.study.analysis.two_loops import ON_THE_STEP
 from loopcost.study.display import alt_text
 from loopcost.study.display.chart import SMALLEST_FONT_PT, Chart
@@ -214,16 +214,16 @@ def _draw_tradeoff(
         ordered = case.sort_values([x, y])
         frontier = ordered[ordered[y] == ordered[y].cummin()]
         ax.step(frontier[x], frontier[y], where="post", color="#bbbbbb", lw=1, zorder=0)
-        star = case[case.series == DEFAULT]
-        ax.plot(star[x], star[y], "*", ms=15, color=COLOURS[DEFAULT])
+        star = case[case.series == LOOPCOST_SCAN]
+        ax.plot(star[x], star[y], "*", ms=15, color=COLOURS[LOOPCOST_SCAN])
         _log_axes(ax, x, y)
         if is_narrow and case[x].max() > 20 * case[x].min():
             ax.xaxis.set_major_locator(ticker.LogLocator(numticks=4))
         elif is_narrow:
             ends = (float(f"{end:.2g}") for end in (case[x].min(), case[x].max()))
             ax.set_xticks(list(ends))
-        named = case[case.series.isin([DEFAULT, *labelled, *frontier.series.iloc[[0, -1]]])]
-        words = named.series.replace({DEFAULT: f"{DEFAULT} (default)"})
+        named = case[case.series.isin([LOOPCOST_SCAN, *labelled, *frontier.series.iloc[[0, -1]]])]
+        words = named.series.replace({LOOPCOST_SCAN: f"{LOOPCOST_SCAN} (default)"})
         words = words.str.replace(r"=dots\w+", "=dots", regex=True)
         points = zip(named[x], named[y], words, named.family.map(palette), strict=True)
         _label(ax, list(points), is_narrow)

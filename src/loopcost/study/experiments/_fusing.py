@@ -14,7 +14,7 @@ from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
 from loopcost.measure.variant import Variant
 from loopcost.workloads import field, filters, operations, other_packages
-from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.catalogue import LAX_SCAN
 from loopcost.workloads.filters import MANY_SENSORS, Problem
 
 Function = Callable[..., object]
@@ -77,7 +77,7 @@ def written_as(variant: Variant, loss: Function, of: str) -> Function:
         loss = _with_its_kernel(loss)
     elif variant in (FUSED, ON_THE_HOST):
         loss = _fused(loss)
-    elif variant != PLAIN:
+    elif variant != LAX_SCAN:
         loss = with_scan(loss, partial(lax.scan, unroll=int(variant.options["unroll"])), None)
     return jax.value_and_grad(loss) if of == "gradient" else loss
 

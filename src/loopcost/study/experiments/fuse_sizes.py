@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loopcost.study.experiments import Timings, _fusing
 from loopcost.study.experiments._fusing import PASSES
 from loopcost.study.plan import Plan, Point
-from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.catalogue import LAX_SCAN
 from loopcost.workloads.filters import MANY_SENSORS
 from loopcost.workloads.operations import OPERATIONS
 
@@ -26,5 +26,5 @@ def points(plan: Plan) -> Iterator[Point]:
 
 def work(plan: Plan, loop: str, n: int, size: int, of: str) -> Timings:
     return Timings(
-        _fusing.entries(_fusing.problem(loop, n, size), [PLAIN, _fusing.fused_for(plan.gpu)], of)
+        _fusing.entries(_fusing.problem(loop, n, size), [LAX_SCAN, _fusing.fused_for(plan.gpu)], of)
     )

@@ -14,7 +14,7 @@ from loopcost.study.experiments._fusing import (
     WITH_ITS_KERNEL,
 )
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import PLAIN, unrolled
+from loopcost.workloads.catalogue import LAX_SCAN, unrolled
 from loopcost.workloads.field import REPORTS
 from loopcost.workloads.filters import PROBLEMS, SIX, orbits
 from loopcost.workloads.other_packages import statsmodels_loss
@@ -40,9 +40,9 @@ def _passes(loop: str, plan: Plan) -> Sequence[str]:
 
 def _variants(loop: str, of: str, plan: Plan) -> list[Variant]:
     if plan.gpu:
-        stock = [unrolled(PLAIN, k) for k in plan.pick((1,), (1, 8), (1, 2, 8))]
+        stock = [unrolled(LAX_SCAN, k) for k in plan.pick((1,), (1, 8), (1, 2, 8))]
         return [*stock, WITH_ITS_KERNEL, ON_THE_HOST]
-    variants = [*(unrolled(PLAIN, k) for k in plan.pick((1,), (1,), (1, 2, 8))), FUSED]
+    variants = [*(unrolled(LAX_SCAN, k) for k in plan.pick((1,), (1,), (1, 2, 8))), FUSED]
     if plan.full and of == "gradient":
         variants.append(FUSED_AFTER)
     return [*variants, *RIVALS] if plan.full and (loop, of) == ("kalman", "value") else variants
@@ -56,7 +56,7 @@ def points(plan: Plan) -> Iterator[Point]:
             params["variants"] = _variants(loop, of, plan)
             yield Point(params, Priority.ONE_KERNEL if is_early else Priority.FUSE)
     for of in PASSES if plan.full else ():  # It chooses its own steps, and has no `unroll`.
-        variants = [PLAIN, _fusing.fused_for(plan.gpu)]
+        variants = [LAX_SCAN, _fusing.fused_for(plan.gpu)]
         yield Point({"loop": "Diffrax", "n": 1, "size": 3, "of": of, "variants": variants})
 
 
@@ -65,5 +65,5 @@ def work(plan: Plan, loop: str, n: int, size: int, of: str, variants: list[Varia
     entries = _fusing.entries(_fusing.problem(loop, n, size), ours, of)
     for rival in (variant for variant in variants if variant in RIVALS):
         function = partial(statsmodels_loss, settles=RIVALS[rival])
-        entries[rival] = replace(entries[PLAIN], function=function)
+        entries[rival] = replace(entries[LAX_SCAN], function=function)
     return Timings(entries)

@@ -11,7 +11,7 @@ from loopcost.measure.records import Record
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Job, Jobs, _compiled, _fusing
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads.catalogue import PLAIN
+from loopcost.workloads.catalogue import LAX_SCAN
 from loopcost.workloads.field import REPORTS
 from loopcost.workloads.filters import PROBLEMS
 
@@ -58,6 +58,6 @@ def work(plan: Plan, card: str, loop: str, n: int, size: int, of: str) -> Jobs:
         facts = {"one_kernel": found.parts[0].one_kernel, "explained": repr(found)}
         return Record("", facts=facts | {"excerpt": _excerpt(found.hlo)})
 
-    variants = PLAIN, _fusing.fused_for(is_a_card=card != "CPU")
+    variants = LAX_SCAN, _fusing.fused_for(is_a_card=card != "CPU")
     jobs = {v: Job(partial(run, v), _fusing.written_as(v, loss, of), args) for v in variants}
     return Jobs(jobs, "compiled")

@@ -23,12 +23,12 @@ from loopcost.study.experiments._transformers import (
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import transformer
 from loopcost.workloads.catalogue import (
-    DEFAULT,
+    CHECKPOINTED_SCAN,
     EQUINOX,
-    PLAIN,
+    LAX_SCAN,
+    LOOPCOST_SCAN,
     PYTHON,
     PYTHON_AND_LAYER,
-    STOCK,
     WITH_SCAN,
     step_of,
 )
@@ -43,10 +43,10 @@ def points(plan: Plan) -> Iterator[Point]:
         return
     if layers_of(plan) == 1:
         n, size, budget = THREAD_N, one_block_size(plan, cpu_batch=8), 48 << 20
-        variants = [PLAIN, EQUINOX, STOCK, DEFAULT, PYTHON]
+        variants = [LAX_SCAN, EQUINOX, CHECKPOINTED_SCAN, LOOPCOST_SCAN, PYTHON]
     else:
         n, size, budget = SCRIPT_N, layered_size(plan), 512 << 20
-        variants = [PLAIN, EQUINOX, PYTHON, STOCK, PYTHON_AND_LAYER, WITH_SCAN]
+        variants = [LAX_SCAN, EQUINOX, PYTHON, CHECKPOINTED_SCAN, PYTHON_AND_LAYER, WITH_SCAN]
     budget = (plan.device_bytes or 0) // 4 if plan.gpu else budget
     params = {"n": n, **size, "budget_bytes": budget, "variants": variants}
     point = Point(params, Priority.LARGEST_BATCH if plan.gpu else Priority.MAIN, side_by_side=True)

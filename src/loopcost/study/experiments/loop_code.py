@@ -13,14 +13,26 @@ from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Job, Jobs, _compiled
 from loopcost.study.experiments._scans import workload
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
-from loopcost.workloads.catalogue import DEFAULT, PLAIN, STOCK, having, strategy, unrolled
+from loopcost.workloads.catalogue import (
+    CHECKPOINTED_SCAN,
+    LAX_SCAN,
+    LOOPCOST_SCAN,
+    having,
+    strategy,
+    unrolled,
+)
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    hoisted = having(DEFAULT, hoist=True)
-    stencil = [unrolled(v, k) for v in (PLAIN, DEFAULT) for k in (1, 4, 8)]
+    hoisted = having(LOOPCOST_SCAN, hoist=True)
+    stencil = [unrolled(v, k) for v in (LAX_SCAN, LOOPCOST_SCAN) for k in (1, 4, 8)]
     wanted = [
-        ("H100", "GRU", 500, [PLAIN, STOCK, DEFAULT, hoisted, unrolled(hoisted, 4)]),
+        (
+            "H100",
+            "GRU",
+            500,
+            [LAX_SCAN, CHECKPOINTED_SCAN, LOOPCOST_SCAN, hoisted, unrolled(hoisted, 4)],
+        ),
         ("H100", "wave", 256, stencil),
         ("CPU", "wave", 256, stencil),
     ]

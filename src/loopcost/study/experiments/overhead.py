@@ -9,13 +9,13 @@ from loopcost.study.experiments import Timings
 from loopcost.study.experiments._scans import GPU_PART, scans, workload
 from loopcost.study.experiments._transformers import one_block_size
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import EQUINOX, PYTHON, STOCK, having
+from loopcost.workloads.catalogue import CHECKPOINTED_SCAN, EQUINOX, PYTHON, having
 
 LADDER = {
     PYTHON: "",
     having(PYTHON, barrier=1): "lost fusion",
     having(PYTHON, barrier=1, checkpoint=1): "recomputing each step",
-    STOCK: "a static loop",
+    CHECKPOINTED_SCAN: "a static loop",
     having(EQUINOX, checkpoints="all"): "Equinox's loop control",
     EQUINOX: "fewer checkpoints",
 }

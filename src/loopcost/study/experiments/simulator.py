@@ -11,7 +11,7 @@ from loopcost.measure.agreement import AgreesWithFirst
 from loopcost.measure.bench import Entry
 from loopcost.study.experiments import Timings
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import STOCK, strategy
+from loopcost.workloads.catalogue import CHECKPOINTED_SCAN, strategy
 from loopcost.workloads.recurrent import random_array
 from loopcost.workloads.small import simulate
 
@@ -24,7 +24,7 @@ def work(plan: Plan, n: int) -> Timings:
     loss = partial(simulate, frames=n, steps=n)
     losses: dict[str, Callable[..., jax.Array]] = {
         "as written": loss,
-        "jax.checkpoint on both scans": with_scan(loss, strategy(STOCK)),
+        "jax.checkpoint on both scans": with_scan(loss, strategy(CHECKPOINTED_SCAN)),
         "with_scan": with_scan(loss),
         "with_scan, memory=200 kB": with_scan(loss, partial(scan, memory="200 kB")),
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loopcost.study.experiments import Timings
 from loopcost.study.experiments._scans import scans, workload
 from loopcost.study.plan import Plan, Point, Priority
-from loopcost.workloads.catalogue import PLAIN, unrolled
+from loopcost.workloads.catalogue import LAX_SCAN, unrolled
 
 LENGTHS = {
     "scalar_map": (2500, 10_000, 40_000),
@@ -31,4 +31,4 @@ def points(plan: Plan) -> Iterator[Point]:
 
 
 def work(plan: Plan, loop: str, n: int, unrolls: list[int]) -> Timings:
-    return Timings(scans(workload(loop, n), [unrolled(PLAIN, k) for k in (1, *unrolls)]))
+    return Timings(scans(workload(loop, n), [unrolled(LAX_SCAN, k) for k in (1, *unrolls)]))

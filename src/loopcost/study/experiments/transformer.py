@@ -33,7 +33,15 @@ from loopcost.study.experiments._transformers import (
 )
 from loopcost.study.plan import Plan, Point, Priority
 from loopcost.workloads import transformer
-from loopcost.workloads.catalogue import DEFAULT, EQUINOX, LAYER, PLAIN, PYTHON, STOCK, YOURS
+from loopcost.workloads.catalogue import (
+    CHECKPOINTED_SCAN,
+    EQUINOX,
+    LAX_SCAN,
+    LAYER,
+    LOOPCOST_SCAN,
+    PYTHON,
+    YOURS,
+)
 from loopcost.workloads.shapes import Shape
 
 
@@ -62,7 +70,9 @@ def _place(n: int, lengths: Collection[int]) -> Priority:
 
 def _smoke(plan: Plan, size: Size, variants: list[Variant]) -> Iterator[Point]:
     point, lengths = partial(_point, plan, size), depths(plan, (2, 3))
-    yield point("unroll", max(lengths), against_unroll([PLAIN], plan.unrolls or (2,), max(lengths)))
+    yield point(
+        "unroll", max(lengths), against_unroll([LAX_SCAN], plan.unrolls or (2,), max(lengths))
+    )
     yield from (point("depth", n, variants, _place(n, lengths)) for n in lengths)
 
 
@@ -79,7 +89,11 @@ def _with_layers(plan: Plan) -> Iterator[Point]:
         others.append(DEEP_N)
         lengths.append(DEEP_N)
     yield point("depth", first, at_depth(variants, first), _place(first, lengths))
-    families = [PLAIN, STOCK, LAYER, EQUINOX] if plan.full else [PLAIN, STOCK, LAYER]
+    families = (
+        [LAX_SCAN, CHECKPOINTED_SCAN, LAYER, EQUINOX]
+        if plan.full
+        else [LAX_SCAN, CHECKPOINTED_SCAN, LAYER]
+    )
     factors = plan.unrolls or plan.pick((), (2,), (2, min(first, SCRIPT_N)))
     yield point("unroll", first, against_unroll(families, factors, first))
     yield from (point("depth", n, at_depth(variants, n), _place(n, lengths)) for n in others)
@@ -95,8 +109,8 @@ def _one_block(plan: Plan) -> Iterator[Point]:
     if plan.gpu:
         # Each build takes about 20 s, so the shallowest depth serves both curves.
         first, *deeper = depths(plan, (THREAD_N, 48))
-        more = against_unroll([PLAIN], plan.unrolls or (2,), first)
-        more += against_unroll([STOCK], plan.unrolls or (first,), first)
+        more = against_unroll([LAX_SCAN], plan.unrolls or (2,), first)
+        more += against_unroll([CHECKPOINTED_SCAN], plan.unrolls or (first,), first)
         yield point("depth and unroll", first, FOR_ONE_BLOCK + more)
         yield from (
             point("depth", n, ROLLED_FOR_ONE_BLOCK, _place(n, [first, *deeper])) for n in deeper
@@ -105,10 +119,10 @@ def _one_block(plan: Plan) -> Iterator[Point]:
             swept = against_unroll(ROLLED_FOR_ONE_BLOCK, plan.unrolls or (4,), DEEP_N)
             yield from point("depth", DEEP_N, FOR_ONE_BLOCK, Priority.MAIN).in_parts(GPU_PART)
             yield from point("unroll", DEEP_N, swept, Priority.MAIN).in_parts(GPU_PART)
-            yield point("written out", 48, [PLAIN, PYTHON], Priority.REST)
+            yield point("written out", 48, [LAX_SCAN, PYTHON], Priority.REST)
         return
     lengths, n = depths(plan, plan.pick((), (3, 12), (3, 12, 48))), max(plan.sizes or [DEEP_N])
-    families = ROLLED_FOR_ONE_BLOCK if plan.full else [PLAIN, STOCK, DEFAULT]
+    families = ROLLED_FOR_ONE_BLOCK if plan.full else [LAX_SCAN, CHECKPOINTED_SCAN, LOOPCOST_SCAN]
     factors = plan.unrolls or plan.pick((), (4,), (2, 4, n))
     yield point("unroll", n, against_unroll(families, factors, n))
     yield from (point("depth", n, FOR_ONE_BLOCK, _place(n, lengths)) for n in lengths)
@@ -119,9 +133,9 @@ def _one_block(plan: Plan) -> Iterator[Point]:
 def points(plan: Plan) -> Iterator[Point]:
     has_layers = layers_of(plan) > 1
     if plan.profile == "smoke" and has_layers:
-        yield from _smoke(plan, layered_size(plan), [PLAIN, STOCK, LAYER])
+        yield from _smoke(plan, layered_size(plan), [LAX_SCAN, CHECKPOINTED_SCAN, LAYER])
     elif plan.profile == "smoke":
-        yield from _smoke(plan, one_block_size(plan, cpu_batch=4), [PLAIN, STOCK])
+        yield from _smoke(plan, one_block_size(plan, cpu_batch=4), [LAX_SCAN, CHECKPOINTED_SCAN])
     else:
         yield from _with_layers(plan) if has_layers else _one_block(plan)
     if plan.full and plan.layers is None:

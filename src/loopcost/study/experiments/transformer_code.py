@@ -33,13 +33,13 @@ from loopcost.study.experiments._transformers import (
 from loopcost.study.plan import NO_DEVICE, Plan, Point, Priority
 from loopcost.workloads import layered, strategies
 from loopcost.workloads.catalogue import (
-    DEFAULT,
+    CHECKPOINTED_SCAN,
     EQUINOX,
+    LAX_SCAN,
     LAYER,
-    PLAIN,
+    LOOPCOST_SCAN,
     PYTHON,
     PYTHON_AND_LAYER,
-    STOCK,
     having,
     step_of,
     strategy,
@@ -62,7 +62,11 @@ def _point(
 
 
 def _shallow_block(plan: Plan, n: int) -> list[Variant]:
-    checkpointed = (STOCK, having(STOCK, prevent_cse=False), DEFAULT) if plan.full else ()
+    checkpointed = (
+        (CHECKPOINTED_SCAN, having(CHECKPOINTED_SCAN, prevent_cse=False), LOOPCOST_SCAN)
+        if plan.full
+        else ()
+    )
     return [*FOR_ONE_BLOCK, *(unrolled(variant, min(n, 3)) for variant in checkpointed)]
 
 
@@ -71,7 +75,7 @@ def _one_block(plan: Plan) -> Iterator[Point]:
     for n in lengths:
         variants = _shallow_block(plan, n) if n == lengths[0] else [*ROLLED_FOR_ONE_BLOCK, PYTHON]
         if n == max(plan.sizes or [DEEP_N]):
-            families = [PLAIN, EQUINOX, STOCK] if plan.full else [PLAIN]
+            families = [LAX_SCAN, EQUINOX, CHECKPOINTED_SCAN] if plan.full else [LAX_SCAN]
             variants += against_unroll(families, plan.unrolls or (2, 4), n)
         yield _point(plan, 1, "H100", n, variants)
     if plan.full:
@@ -87,7 +91,11 @@ def _with_layers(plan: Plan) -> Iterator[Point]:
     first, *others = depths(plan, plan.pick((), (SCRIPT_N,), (SCRIPT_N, THREAD_N)))
     variants = FOR_LAYERS if plan.full else FEW_FOR_LAYERS
     factors = plan.unrolls or plan.pick((), (2,), (2, min(first, SCRIPT_N)))
-    yield point("H100", first, variants + against_unroll([PLAIN, STOCK, LAYER], factors, first))
+    yield point(
+        "H100",
+        first,
+        variants + against_unroll([LAX_SCAN, CHECKPOINTED_SCAN, LAYER], factors, first),
+    )
     if plan.full and plan.layers is None:
         yield _point(plan, 1, "H100", THREAD_N, _shallow_block(plan, THREAD_N))
     yield from (point("H100", n, variants) for n in others)
@@ -96,7 +104,9 @@ def _with_layers(plan: Plan) -> Iterator[Point]:
         yield from (point("A100", n, THREAD_STRATEGIES) for n in others)
     if plan.full and not plan.resized:
         cause = partial(point, "A100", sweep="cause")
-        yield cause(SCRIPT_N - 1, [PLAIN, unrolled(PLAIN, 2), PYTHON])  # No step is left over.
+        yield cause(
+            SCRIPT_N - 1, [LAX_SCAN, unrolled(LAX_SCAN, 2), PYTHON]
+        )  # No step is left over.
         yield cause(SCRIPT_N, THREAD_STRATEGIES, change=NO_COND)
         yield cause(SCRIPT_N, THREAD_STRATEGIES, change=NO_INNER_SCAN)
         yield point("H100", DEEP_N, ROLLED_FOR_LAYERS)
