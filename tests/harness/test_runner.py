@@ -297,9 +297,10 @@ def test_each_curve_gets_its_ends_before_any_gets_its_middle(given):
 def test_a_gpus_points_fit_it_and_come_in_order_of_worth():
     tasks = runner.dry_run(Parameters("full"), (), False, "H100")
     later = [t.point.priority.name.lower() for t in tasks if not t.point.priority.is_headline]
-    assert list(dict.fromkeys(later))[:8] == [
+    assert list(dict.fromkeys(later))[:9] == [
         "ceilings",
         "protocol",
+        "one_kernel",
         "halting",
         "controls",
         "mosaic",

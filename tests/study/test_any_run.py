@@ -189,7 +189,8 @@ def test_a_claim_about_fuse_takes_its_rows_from_its_own_kind_of_device(tmp_path,
         text, _ = render(results, tmp_path, monkeypatch)
         on_a_cpu = text.partition('id="small_loops"')[2].partition('id="small_loops-On-a-GPU"')[0]
         assert (device in on_a_cpu) != shown and "H100" not in on_a_cpu
-        assert ("On the H100, a step of the filter" in text) != shown
+        of_the_table = text.partition("Microseconds for a step. ")[2].partition("<table")[0]
+        assert (device if shown else "H100") in of_the_table
 
 
 def test_the_projects_address_comes_from_one_setting(monkeypatch, tmp_path):

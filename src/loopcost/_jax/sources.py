@@ -20,6 +20,7 @@ _MACHINERY = (
     *(_PACKAGE / folder for folder in _OUR_MACHINERY),
 )
 _INSTALLED = re.compile(r"(site|dist)-packages")
+_LOOPS = ("scan", "map", "fori_loop", "while_loop")
 _WRAPPING = str(_PACKAGE / "_jax" / "wrapping.py")
 
 
@@ -47,10 +48,6 @@ def is_jaxs_or_ours(file: str) -> bool:
     return any(map(PurePath(file).is_relative_to, _MACHINERY))
 
 
-def is_ours(file: str) -> bool:
-    return PurePath(file).is_relative_to(_PACKAGE)
-
-
 def is_a_librarys(file: str) -> bool:
     return is_jaxs_or_ours(file) or bool(_INSTALLED.search(file))
 
@@ -65,6 +62,22 @@ def callers(eqn: core.JaxprEqn) -> list[Frame]:
 def calling_line(eqn: core.JaxprEqn) -> str:
     """The line at which JAX was called, by the user or by another library. It may be empty."""
     return str(next((frame for frame in callers(eqn) if not is_jaxs_or_ours(frame.file)), ""))
+
+
+def line_and_call(eqn: core.JaxprEqn) -> tuple[str, str]:
+    """The user's line that leads to a loop, and the function that it calls."""
+    frames = callers(eqn)
+    others = [frame for frame in frames if not is_jaxs_or_ours(frame.file)]
+    # If the whole loss lies in an installed package, a line of that is the best that there is.
+    first = min(others, key=lambda frame: is_a_librarys(frame.file), default=None)
+    if first is None:
+        return "an unknown line", "a library"
+    inner = [f for f in frames[: frames.index(first)] if "filtered_traceback" not in f.function]
+    called = inner[-1].function.partition(".")[0]
+    if is_jaxs_or_ours(inner[-1].file) and called in _LOOPS:
+        is_ours = PurePath(inner[-1].file).is_relative_to(_PACKAGE)
+        called = f"{'loopcost' if is_ours else 'lax'}.{called}"
+    return f"{first.place} in {first.name}", called
 
 
 def summary(eqn: core.JaxprEqn) -> str:

@@ -57,8 +57,8 @@ _CHOLESKYS_WORK_AN_ELEMENT = 12
 """Up to size 20 its time goes with the elements, since a column takes only a few vectors."""
 _LARGEST_COMPLEX, _SLOWNESS_OF_COMPLEX = 8, 4
 """XLA's code for complex numbers is hardly vectorised, where LAPACK's is."""
-_HAVE_COLUMN_LOOPS = ("LU", "QR")
-"""An older CPU back end makes slower code of these."""
+_SLOWER_ON_AN_OLDER_CPU: dict[Kind, int] = {"LU": 2, "QR": 2, "tridiagonal solve": 2, "scatter": 4}
+"""By how much an older CPU back end makes slower code of these."""
 
 
 def largest_at_all(operation: Operation) -> int:
@@ -112,6 +112,11 @@ def extra_work(operation: Operation) -> int:
         slowness = _CHOLESKYS_WORK_AN_ELEMENT / operation.size
     if operation.is_complex:
         largest, slowness = min(largest, _LARGEST_COMPLEX), _SLOWNESS_OF_COMPLEX * max(slowness, 1)
-    if operation.kind in _HAVE_COLUMN_LOOPS and not versions.LOOPS_BECOME_ONE_KERNEL:
-        largest, slowness = limits.in_a_batch, 2 * slowness
+    if not versions.LOOPS_BECOME_ONE_KERNEL:
+        slowness = max(slowness, 1)
+        if operation.kind in _SLOWER_ON_AN_OLDER_CPU:
+            largest, slowness = (
+                limits.in_a_batch,
+                _SLOWER_ON_AN_OLDER_CPU[operation.kind] * slowness,
+            )
     return 0 if operation.size <= largest else round(operation.work * slowness)

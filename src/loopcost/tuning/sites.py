@@ -19,7 +19,6 @@ from loopcost.loops.with_scan import Replacing
 from loopcost.tuning.setting import LAX_SCAN, LAX_WHILE, WHILE, Setting
 
 Loss = Callable[..., object]
-_LOOPS = ("scan", "map", "fori_loop", "while_loop")
 
 
 @dataclass(frozen=True)
@@ -67,25 +66,10 @@ def merged(visits: Sequence[Site]) -> Site:
     return replace(visits[0], depth=depth, is_batched=is_batched)
 
 
-def _line_and_call(eqn: core.JaxprEqn) -> tuple[str, str]:
-    """The user's line that leads to a loop, and the function that it calls."""
-    frames = sources.callers(eqn)
-    others = [frame for frame in frames if not sources.is_jaxs_or_ours(frame.file)]
-    # If the whole loss lies in an installed package, a line of that is the best that there is.
-    first = min(others, key=lambda frame: sources.is_a_librarys(frame.file), default=None)
-    if first is None:
-        return "an unknown line", "a library"
-    inner = [f for f in frames[: frames.index(first)] if "filtered_traceback" not in f.function]
-    called = inner[-1].function.partition(".")[0]
-    if sources.is_jaxs_or_ours(inner[-1].file) and called in _LOOPS:
-        called = f"{'loopcost' if sources.is_ours(inner[-1].file) else 'lax'}.{called}"
-    return f"{first.place} in {first.name}", called
-
-
 def _site(eqn: core.JaxprEqn) -> Site | None:
     if not (kinds.is_loop(eqn) or stepping_of(eqn)):
         return None
-    line, called = _line_and_call(eqn)
+    line, called = sources.line_and_call(eqn)
     if stepping := stepping_of(eqn):
         return Site(line, stepping.max_steps, WHILE, called)
     if kinds.is_while(eqn):
