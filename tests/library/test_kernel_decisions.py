@@ -240,3 +240,27 @@ def test_a_programs_digest_has_its_kernel_only_where_a_card_may_run_it(monkeypat
     assert digest_for_a_card() == first
     monkeypatch.setattr(source, "NAME", "another")
     assert digest_for_a_card() != first
+
+
+def test_a_step_of_very_many_updates_is_declined_and_raises_nothing():
+    def step(x):
+        for i in range(400):
+            x = lax.dynamic_update_slice(x, jnp.ones(1), [i])
+        return x[::-1]
+
+    (declined,) = outcomes_of(loopcost.fuse(repeated(step)), jnp.ones(5000))
+    assert "too long" in declined.reason
+
+
+def test_a_sum_of_a_deep_stencil_is_not_expanded_term_by_term():
+    def function(x):
+        def step(carry, _):
+            x, total = carry
+            for _ in range(40):
+                x = x + -x.T
+            return (jnp.cos(x), total + x), None
+
+        return lax.scan(step, (x, x), length=LONG)[0]
+
+    x = jnp.full((2, 2), 0.5)
+    cases.assert_agree(emulated(loopcost.fuse(function))(x), function(x))

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import add
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +89,12 @@ class _Step:
         return jaxprs.run(self.jaxpr.eqns, dict(zip(inputs, [*self._consts, *args], strict=True)))
 
     def _maker(self, atom: Atom) -> core.JaxprEqn | None:
-        """The equation that gives this from variables alone, and broadcasts none of them to add."""
-        eqn = self._makers.get(atom) if isinstance(atom, core.Var) else None
+        """The equation that gives this from variables alone, and broadcasts none of them to add.
+
+        A value that is read twice is not looked into, or a stencil's terms would double each time.
+        """
+        is_read_once = isinstance(atom, core.Var) and self._uses[atom] == 1
+        eqn = self._makers.get(cast(core.Var, atom)) if is_read_once else None
         if eqn is None or not all(isinstance(operand, core.Var) for operand in eqn.invars):
             return None
         shapes = {avals.shape_of(operand.aval) for operand in eqn.invars}
@@ -101,7 +106,7 @@ class _Step:
 
         def addends(atom: Atom) -> list[Atom]:
             eqn = self._maker(atom)
-            if eqn and eqn.primitive in _ADDS and self._uses[eqn.outvars[0]] == 1:
+            if eqn and eqn.primitive in _ADDS:
                 return [addend for operand in eqn.invars for addend in addends(operand)]
             return [atom]
 

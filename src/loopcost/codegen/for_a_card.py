@@ -28,7 +28,8 @@ def explain_for_a_card(
         return Explanation(target, **vars(built), fused_loops=fused_loops, xla_flags=flags)
 
     def traced(flat: Callable[..., object]) -> core.Jaxpr:
-        return jax.make_jaxpr(flat)(*arguments.data).jaxpr
+        with avals.for_a_card(True):
+            return jax.make_jaxpr(flat)(*arguments.data).jaxpr
 
     flat = arguments.flat(function)
     return replace(explained(flat), adviser=Adviser(flat, explained, traced)).with_trips(trips)

@@ -49,6 +49,8 @@ _CPU: dict[Kind, Largest] = {
 LARGEST_ON_A_GPU = 4
 _LARGEST_ON_AN_OLDER_CPU = 4
 """For a loop that stays with the runtime, which there drives the loop over the columns too."""
+_LONGEST_ON_AN_OLDER_CPU = 8
+"""A tridiagonal system that is no slower in a requested kernel."""
 _SLOWNESS: dict[Kind, float] = {
     "triangular solve": 1 / 4, "LU": 4, "QR": 2, "sort": 4, "scatter": 16, "tridiagonal solve": 16,
 }  # fmt: skip
@@ -115,8 +117,6 @@ def extra_work(operation: Operation) -> int:
     if not versions.LOOPS_BECOME_ONE_KERNEL:
         slowness = max(slowness, 1)
         if operation.kind in _SLOWER_ON_AN_OLDER_CPU:
-            largest, slowness = (
-                limits.in_a_batch,
-                _SLOWER_ON_AN_OLDER_CPU[operation.kind] * slowness,
-            )
+            largest = limits.in_a_batch or min(largest, _LONGEST_ON_AN_OLDER_CPU)
+            slowness *= _SLOWER_ON_AN_OLDER_CPU[operation.kind]
     return 0 if operation.size <= largest else round(operation.work * slowness)

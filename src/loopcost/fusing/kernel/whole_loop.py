@@ -25,6 +25,8 @@ def as_one_kernel(eqn: core.JaxprEqn, args: Leaves, target: Target) -> Leaves | 
         result, outputs = _launched(eqn, args)
     except DeclinedError as declined:
         result, outputs = declined, None
+    except RecursionError:  # As from hundreds of updates to one large array.
+        result, outputs = DeclinedError("its step is too long to compile quickly"), None
     is_backward = "transpose" in sources.scopes(eqn)
     outcomes.record(outcomes.Outcome(sources.calling_line(eqn), is_backward, result))
     return outputs
