@@ -120,7 +120,8 @@ def test_the_roofline_by_hand():
         ("NVIDIA H100 PCIe", None),
         ("NVIDIA A10", None),
         ("Tesla T4", "T4"),
-        ("NVIDIA L40S", None),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA L40", None),
     ],
 )
 def test_only_a_known_card_is_scored(device, card):
