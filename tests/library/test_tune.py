@@ -639,6 +639,11 @@ def test_cudnns_attention_is_named_and_no_other_call_is_advised():
     assert "Give tune" not in str(refusal.value)
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ >= (0, 12, 2),
+    reason="there the shapes put it within a tie of the outer scan, which is simpler",
+    strict=True,
+)
 def test_the_second_threads_model_gets_the_reports_advice_within_three_compiles():
     of_scans, (weights, _, tokens) = layered.loss_and_arguments(Shape(5, 96, 128, 2, "float32", 7))
     advice = predict(partial(of_scans, lax.scan, lax.scan), weights, tokens)
