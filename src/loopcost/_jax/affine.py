@@ -15,9 +15,7 @@ _LINEAR = (
 
 def is_affine(scan: core.JaxprEqn) -> bool:
     loop = TracedScan.of(scan)
-    flat = jaxprs.retraced(
-        lambda *xs: jaxprs.evaluate(loop.body, xs, traced.inlining_jits), loop.body
-    )
+    flat = traced.with_jits_inlined(loop.body)
     is_a_carry = [place < loop.carries for place in range(len(flat.jaxpr.outvars))]
     step = jaxprs.pruned(flat.jaxpr, is_a_carry)
     # A counter is known beforehand, so the step may do as it likes with that.

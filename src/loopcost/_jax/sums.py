@@ -75,10 +75,7 @@ def summing_afterwards(scan: core.JaxprEqn, args: Leaves) -> Callable[[], Leaves
 
 class _Step:
     def __init__(self, loop: TracedScan) -> None:
-        def inlined(*args: jax.Array) -> Leaves:
-            return jaxprs.evaluate(loop.body, args, traced.inlining_jits)
-
-        self.jaxpr, self._consts = jaxprs.opened(jaxprs.retraced(inlined, loop.body))
+        self.jaxpr, self._consts = jaxprs.opened(traced.with_jits_inlined(loop.body))
         self.arguments = loop.split(self.jaxpr.invars)
         self._makers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
         atoms = [*(atom for eqn in self.jaxpr.eqns for atom in eqn.invars), *self.jaxpr.outvars]

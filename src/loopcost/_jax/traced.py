@@ -179,6 +179,10 @@ def inlining_jits(eqn: core.JaxprEqn, args: Leaves, otherwise: Rule = jaxprs.bin
     return otherwise(eqn, args)
 
 
+def with_jits_inlined(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    return jaxprs.retraced(lambda *args: jaxprs.evaluate(jaxpr, args, inlining_jits), jaxpr)
+
+
 def primal_program(eqn: core.JaxprEqn, args: Leaves) -> core.ClosedJaxpr:
     """What an equation with derivative rules computes. It closes over `args`, and has no input."""
     if kinds.is_high_level(eqn):

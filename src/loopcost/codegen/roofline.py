@@ -12,8 +12,9 @@ import numpy as np
 from loopcost.codegen.cards import Card
 from loopcost.codegen.constants import Constants
 from loopcost.codegen.work import Work
+from loopcost.fusing.kernel.team import WARP
+from loopcost.fusing.kernel.timing import SCHEDULERS
 
-WARP, SCHEDULERS = 32, 4
 THREADS_PER_PROGRAM = 4 * WARP
 HALF_INSTRUCTIONS_PER_CYCLE = 64
 """What a multiprocessor's float16 pipe takes of `HADD2`, `HMUL2` and `HFMA2`.

@@ -63,12 +63,8 @@ _SLOWER_ON_AN_OLDER_CPU: dict[Kind, int] = {"LU": 2, "QR": 2, "tridiagonal solve
 """By how much an older CPU back end makes slower code of these."""
 
 
-def largest_at_all(operation: Operation) -> int:
-    return _CPU[operation.kind].in_a_long_step
-
-
 def is_small(operation: Operation) -> bool:
-    return operation.size <= largest_at_all(operation)
+    return operation.size <= _CPU[operation.kind].in_a_long_step
 
 
 def is_small_algebra(eqn: core.JaxprEqn) -> bool:

@@ -17,7 +17,7 @@ from jax.extend import core
 
 from loopcost._jax import avals, jaxprs, kinds
 from loopcost._jax.leaves import Leaves, Mask, fill, keep_only
-from loopcost._jax.traced import TracedWhile, inlining_jits
+from loopcost._jax.traced import TracedWhile, with_jits_inlined
 from loopcost.loops import batched_while
 
 Carry = TypeVar("Carry")
@@ -60,7 +60,7 @@ def _casts_of_weights(body: core.Jaxpr, weights: list[core.Var]) -> list[core.Ja
 def with_casts_outside(loop: TracedWhile, consts: Leaves) -> Callable[[Leaves], Leaves]:
     """The body as a function of its carry, with its weights cast once, here and not in each
     step."""
-    flat = jaxprs.retraced(lambda *args: jaxprs.evaluate(loop.body, args, inlining_jits), loop.body)
+    flat = with_jits_inlined(loop.body)
     body, own_consts = jaxprs.opened(flat)
     weights, carry = [*body.constvars, *body.invars[: len(consts)]], body.invars[len(consts) :]
     before = _casts_of_weights(body, weights)

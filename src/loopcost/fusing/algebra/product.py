@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
     columns: int
 
 
-def _free(ndim: int, *taken: Sequence[int]) -> list[int]:
+def other_axes(ndim: int, *taken: Sequence[int]) -> list[int]:
     return [axis for axis in range(ndim) if not any(axis in some for some in taken)]
 
 
@@ -34,8 +34,8 @@ def sizes(left: Sequence[int], right: Sequence[int], summed: Axes, batch: Axes) 
     def size(shape: Sequence[int], axes: Sequence[int]) -> int:
         return math.prod(shape[axis] for axis in axes)
 
-    rows = size(left, _free(len(left), summed[0], batch[0]))
-    columns = size(right, _free(len(right), summed[1], batch[1]))
+    rows = size(left, other_axes(len(left), summed[0], batch[0]))
+    columns = size(right, other_axes(len(right), summed[1], batch[1]))
     return Sizes(size(left, batch[0]), rows, size(left, summed[0]), columns)
 
 
@@ -44,7 +44,10 @@ def product(
 ) -> list[jax.Array]:
     """As `lax.dot_general`. Like XLA, it sums 16-bit floats in 32 bits."""
     summing = jnp.result_type(left.dtype, right.dtype, dtype, jnp.float32)
-    rows, columns = _free(left.ndim, summed[0], batch[0]), _free(right.ndim, summed[1], batch[1])
+    rows, columns = (
+        other_axes(left.ndim, summed[0], batch[0]),
+        other_axes(right.ndim, summed[1], batch[1]),
+    )
     # Both become (summed, *batch, *rows, *columns), with a size of 1 for what the other has.
     left = lax.transpose(left, [*summed[0], *batch[0], *rows]).astype(summing)
     right = lax.transpose(right, [*summed[1], *batch[1], *columns]).astype(summing)

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from loopcost.fusing.algebra.product import other_axes
 from loopcost.fusing.kernel import elements
-from loopcost.fusing.kernel.program import Loop, Op, Region, Shape, Var, other_axes
+from loopcost.fusing.kernel.program import Loop, Op, Region, Shape, Var
 from loopcost.fusing.kernel.reading import ANY_INSTANCE
 
 Axis = tuple[Var, int]

@@ -7,9 +7,10 @@ come from the arrays and never from an attribute, since an instance has only its
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from loopcost.fusing.algebra.product import other_axes
 from loopcost.fusing.kernel import indices
 from loopcost.fusing.kernel.indices import Condition, Index, Indices
-from loopcost.fusing.kernel.program import Op, Shape, WindowLayout, other_axes
+from loopcost.fusing.kernel.program import Op, Shape, WindowLayout
 from loopcost.fusing.kernel.statements import Scalar
 from loopcost.fusing.kernel.team import Array, Team, Update
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopcost.fusing.algebra.product import other_axes
+
 Shape = tuple[int, ...]
 
 
@@ -108,10 +110,6 @@ class Loop(NamedTuple):
     @property
     def carry(self) -> Sequence[Var]:
         return self.step.arguments[self.consts : self.consts + self.carries]
-
-
-def other_axes(rank: int, *taken: Sequence[int]) -> list[int]:
-    return [axis for axis in range(rank) if not any(axis in some for some in taken)]
 
 
 def counted_trips(loop: Op) -> int | None:

@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from loopcost.fusing.algebra.product import other_axes
 from loopcost.fusing.kernel import elements, indices, moves
 from loopcost.fusing.kernel.indices import Condition, Index, Indices
-from loopcost.fusing.kernel.program import DeclinedError, Op, Region, Shape, other_axes
+from loopcost.fusing.kernel.program import DeclinedError, Op, Region, Shape
 from loopcost.fusing.kernel.statements import Cost, Scalar, Variable, literal
 from loopcost.fusing.kernel.team import WARP, Array, Team
 
