@@ -1,6 +1,7 @@
 """Whatever happens to one point, the rest go on, and a run can always be resumed."""
 
 import os
+import py_compile
 import re
 import shutil
 import subprocess
@@ -215,7 +216,10 @@ def test_retry_and_edits_to_the_measured_code(host):
     edit(file, "flaky(", "shaky(")
     edit(file, " flaky)", " shaky)")
     assert "1 already done" in run("--out", "out").stdout, "a new name changes no program"
+    before = file.stat()
+    py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     edit(file, "x + x", "x * 2")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # As if within the same second.
     refused = run("--out", "out")
     assert refused.exit_code == 2 and "a program of faults n=2 has changed" in refused.stderr
     assert "Starting afresh" in run().stdout

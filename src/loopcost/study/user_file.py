@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -41,8 +41,18 @@ def import_root(path: Path) -> Path:
     return next(folder for folder in path.parents if not (folder / "__init__.py").exists())
 
 
+def _forget_bytecode(path: Path) -> None:
+    """Python trusts its cache of a file whose size and second of change are the same.
+
+    So when a script turns `n = 2` into `n = 4` and measures again at once, 2 would be measured.
+    """
+    with suppress(OSError):  # There is none, or the folder cannot be written to.
+        Path(importlib.util.cache_from_source(str(path))).unlink()
+
+
 @cache
 def _module(path: Path) -> ModuleType:
+    _forget_bytecode(path)
     root = import_root(path)
     sys.path.insert(0, str(root))
     if root != path.parent:

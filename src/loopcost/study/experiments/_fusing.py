@@ -23,6 +23,11 @@ WITH_ITS_KERNEL = Variant("fuse with its kernel")
 """`fuse` on a card. In a card's run, the plain name means only the algebra written out."""
 ON_THE_HOST = Variant("on the host's CPU, fused")
 PASSES = ("value", "gradient")
+CPU_STEPS = 2000
+"""One length for every figure of a CPU, since `fuse`'s gain depends on it.
+
+A call has a fixed cost, which is nothing to a filter as written and much of a short fused one.
+"""
 
 
 def problem(loop: str, n: int, size: int) -> Problem:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from loopcost.study.experiments import Timings, _fusing
-from loopcost.study.experiments._fusing import PASSES
+from loopcost.study.experiments._fusing import CPU_STEPS, PASSES
 from loopcost.study.plan import Plan, Point
 from loopcost.workloads.catalogue import LAX_SCAN
 from loopcost.workloads.filters import MANY_SENSORS
@@ -18,7 +18,7 @@ def points(plan: Plan) -> Iterator[Point]:
         cases += [(MANY_SENSORS, size, "gradient") for size in (10, 12, 16, 20)]
     for loop, size, of in cases:
         times_its_compile = plan.full and "kalman" in loop
-        n = 50 if plan.gpu or size > 32 else 1000
+        n = 50 if plan.gpu or size > 32 else CPU_STEPS
         yield Point(
             {"loop": loop, "n": n, "size": size, "of": of}, side_by_side=not times_its_compile
         )

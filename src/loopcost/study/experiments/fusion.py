@@ -7,6 +7,7 @@ from functools import partial
 from loopcost.measure.variant import Variant
 from loopcost.study.experiments import Timings, _fusing
 from loopcost.study.experiments._fusing import (
+    CPU_STEPS,
     FUSED,
     FUSED_AFTER,
     ON_THE_HOST,
@@ -28,7 +29,7 @@ def steps(loop: str, plan: Plan) -> int:
     """The loop's length. On a GPU or in a batch, a step may take hundreds of microseconds."""
     if plan.gpu:
         return plan.pick(50, 500, 500)
-    return 50 if loop == "many_kalmans" else plan.pick(200, 2000, 2000)
+    return 50 if loop == "many_kalmans" else plan.pick(200, CPU_STEPS, CPU_STEPS)
 
 
 def _passes(loop: str, plan: Plan) -> Sequence[str]:
