@@ -45,7 +45,7 @@ LINKS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    for seed in range(plan.pick(1, 10, 80)):
+    for seed in range(plan.pick(1, 10, 240)):
         draw = np.random.default_rng(seed).choice
         rows = int(draw(ROWS))
         params = {

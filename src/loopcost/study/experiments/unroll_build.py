@@ -14,12 +14,13 @@ ROUNDS = 3
 
 
 def points(plan: Plan) -> Iterator[Point]:
-    cases = [({"loop": loop}, LIGHT_UNROLLS) for loop in LIGHT_LOOPS]
-    cases.append(({"loop": "transformer", **one_block_size(plan, cpu_batch=4)}, HEAVY_UNROLLS))
-    for size, usual in cases if plan.full else ():
+    for loop in (*LIGHT_LOOPS, "transformer") if plan.full else ():
+        is_light = loop in LIGHT_LOOPS
+        size = {} if is_light else dict(one_block_size(plan, cpu_batch=4))
+        usual = LIGHT_UNROLLS if is_light else HEAVY_UNROLLS
         unrolls = [k for k in plan.unrolls or usual if k > 1]
         # Twice the largest, so that a loop is always left. Its length does not change its build.
-        yield Point({**size, "n": 2 * max(unrolls, default=1), "unrolls": unrolls})
+        yield Point({"loop": loop, **size, "n": 2 * max(unrolls, default=1), "unrolls": unrolls})
 
 
 def work(plan: Plan, loop: str, n: int, unrolls: list[int], **size: int | str) -> BuildTimes:
