@@ -11,27 +11,44 @@ from loopcost import shipped
 from loopcost.codegen import constants
 from loopcost.measure import store
 from loopcost.measure.comparison import Thresholds
-from loopcost.measure.units import format_bytes, format_seconds
 from loopcost.study.analysis import fusing, real_cards, standings, stored
-from loopcost.study.analysis.select import MissingError, on_cards, on_cpus, one
-from loopcost.study.display import constants_table
-from loopcost.study.display.show import markdown, notice, plain, source, told
+from loopcost.study.analysis.select import MissingError, on_cpus, one
+from loopcost.study.display.show import markdown, named_figures, notice, plain, source
 from publishing import fitting, summaries
 from publishing.summaries import rows_of
 
 INTRODUCTION = """# Benchmarks
 
 `make publish` generates this page from `results/`. `loopcost measure --profile full --only NAME`
-measures an experiment again. For one in [`benchmarks/`](../benchmarks), give its file as the name.
-[The report](index.html) explains the method."""
+measures an experiment again. For one in `benchmarks/`, give its file as the name.
+[The report](index.html) explains the method.
 
+This page sums up each trial, and gives the line for its whole table. In a checkout, begin with:
+
+```python
+from glob import glob
+
+import pandas as pd
+
+import loopcost
+
+rows = loopcost.results().set_index("experiment")
+```"""
 
 SIX_ROWS = ["RNN of 32", "RNN of 256", "ODE", *(f"transformer, n={n}" for n in (3, 12, 48))]
 
 
 def _figures(found: list[tuple[str, float]], caption: str) -> str:
-    rows = [(what, float(value)) for what, value in found]
-    return markdown(pd.DataFrame(rows, columns=["what", "found"]), caption)
+    return markdown(named_figures(dict(found)), caption)
+
+
+def _left_to_the_reader(words: str, line: str) -> str:
+    return f"{words}\n\n```python\n{line}\n```"
+
+
+def _whole_table(words: str, experiment: str, *columns: str) -> str:
+    listed = ", ".join(f'"{column}"' for column in columns)
+    return _left_to_the_reader(words, f'rows.loc["{experiment}", [{listed}]]')
 
 
 def of_scan(results: pd.DataFrame) -> Iterator[str]:
@@ -85,6 +102,19 @@ def of_scan(results: pd.DataFrame) -> Iterator[str]:
         f"in stock JAX takes {traced('five scans deep', standings.TWO_LEVELS):.1f} times as long "
         f"to trace as `lax.scan` ({source(tracing)})."
     )
+    yield _whole_table(
+        "[The report](index.html#checkpointed_scan-loopcost.scan-against-stock-JAX-and-Equinox) "
+        "has each workload, and a figure of every setting. Below are their times over all rounds. "
+        "`memory=Equinox` is a limit of what Equinox holds, and `memory=ample` fits everything.",
+        "benchmark",
+        *("loop", "n", "variant", "baseline", "ratio", "temp_bytes"),
+    )
+    yield _whole_table(
+        "Each memory limit is a `share` of `lax.scan`'s memory. The forward `passes` were counted "
+        "by running on a CPU.",
+        "memory_limit",
+        *("device", "loop", "share", "limit_bytes", "temp_bytes", "passes"),
+    )
 
 
 def of_while_loop(results: pd.DataFrame) -> Iterator[str]:
@@ -106,47 +136,16 @@ def of_while_loop(results: pd.DataFrame) -> Iterator[str]:
         "The rival is the fastest of Equinox's two loops and a scan under `cond` that is within "
         "twice our memory."
     )
-    yield markdown(found, f"Our time over the rival's, {source(rows)}.")
-    on_a_card = standings.while_benchmark(on_cards(results))
-    yield markdown(standings.of_while_loops(on_a_card), f"The same, {source(on_a_card)}.")
-    counts = waits.pivot_table("host_waits", ["loop", "share"], "variant").reset_index()
-    yield markdown(
-        counts,
-        f"Waits for the host in one gradient, {source(waits)}. The trips were counted on a CPU.",
+    yield _whole_table(
+        "[The report](index.html#halting) has a card's times. For each variant on each device, "
+        "take `early_stop` or `halting`.",
+        "early_stop",
+        *("device", "loop", "share", "variant", "ratio", "temp_bytes"),
     )
-    every = rows[["loop", "share", "variant"]].assign(
-        time=[told(row) if row.ratio > 0 else row.status for _, row in rows.iterrows()],
-        memory=rows.temp_bytes.map(format_bytes, na_action="ignore"),
-    )
-    yield markdown(every, "Every variant, with its time over that of Equinox's checkpointed loop.")
-
-
-def settings(results: pd.DataFrame) -> Iterator[str]:
-    """Every setting: `benchmark`"""
-    rows = standings.scan_benchmark(results)
-    yield (
-        "Value and gradient, interleaved in one process for each workload. The first third of the "
-        "rounds only choose a best setting, and the times here are from the rest. `memory=Equinox` "
-        "is a limit of what Equinox's default holds, and `memory=ample` one that everything fits."
-    )
-    for name, case in rows.groupby("workload", sort=False):
-        times = [
-            told(row) if row.ratio > 0 else f"{row.status}: {row.detail}"
-            for _, row in case.iterrows()
-        ]
-        memory = case.temp_bytes.map(format_bytes, na_action="ignore")
-        shown = case[["variant"]].assign(time=times, memory=memory)
-        yield markdown(shown, f"{plain(name)}: time over Equinox's, {source(case)}.")
-
-
-def limits(results: pd.DataFrame) -> Iterator[str]:
-    """The memory limit: `memory_limit`"""
-    rows = summaries.limits(results)
-    shown = rows[["device", "loop", "share", "used", "passes", "detail"]]
-    yield markdown(
-        shown,
-        "Compiled. The limit is a `share` of `lax.scan`'s memory, and `used` a share of the "
-        "limit. Forward passes were counted by running on the CPU.",
+    yield _whole_table(
+        "The waits are for one gradient, and its trips were counted on a CPU.",
+        "early_stop_code",
+        *("loop", "share", "variant", "host_waits"),
     )
 
 
@@ -172,10 +171,11 @@ def tune(results: pd.DataFrame) -> Iterator[str]:
         "The pick's time over that of the best that fits, among every candidate timed afresh in "
         f"one run, {source(rows_of(results, 'tuning'))}.",
     )
-    yield markdown(
-        picks,
-        "The limits are a fifth above the plain step's memory, a fifth above the least, and the "
-        "geometric mean of those two sizes. A name gives the outer loop's setting first.",
+    yield _whole_table(
+        "A step has three limits: a fifth above the plain step's memory, a fifth above the least, "
+        "and the geometric mean of those sizes. A pick names the outer loop's setting first.",
+        "tuning",
+        *("loop", "variant", "limit_bytes", "pick", "temp_bytes", "ratio"),
     )
 
 
@@ -185,22 +185,22 @@ def fuse(results: pd.DataFrame) -> Iterator[str]:
     short = {f"JAX {jax}": summaries.in_short(own) for jax, own in rows.groupby("jax", sort=False)}
     yield markdown(
         pd.DataFrame(short).reset_index(names="over stock JAX"),
-        f"The tables below, in short, {source(rows)}.",
+        f"Time, {source(rows)}. Stock JAX is as written, or at its best `unroll` where a row says "
+        "so. `fuse` never unrolls, so it loses to that on a loop that it leaves alone.",
     )
-    for jax, some in rows.query("experiment == 'fusion'").groupby("jax", sort=False):
-        caption = (
-            f"On JAX {jax}: time over stock JAX's at its best `unroll`, and the time to trace and "
-            "compile over the plain loop's. A gradient is fused both before and after it is taken, "
-            f"and the worse counts. Diffrax's step is a whole solve. All is {source(some)}."
-        )
-        yield markdown(fusing.beside_stock(some), caption)
-    sized = rows.query("experiment == 'fuse_sizes' and variant == 'fuse'")
+    sized = rows_of(on_cpus(results), "fuse_sizes", "lax.scan").query("variant == 'fuse'")
     sized = sized.assign(side=sized["size"].map("{:.0f}".format))
-    ratios = sized.pivot_table("ratio", ["jax", "loop", "of"], "side", sort=False)
+    ratios = sized.pivot_table("ratio", ["loop", "of"], "side", sort=False)
     yield markdown(
         ratios[sorted(ratios, key=int)].reset_index(),
         f"Time over that as written, by the size of the matrix, {source(sized)}. A histogram has "
         "as many bins as that matrix has elements, and a tridiagonal system as many unknowns.",
+    )
+    yield _left_to_the_reader(
+        "[The report](index.html#small_loops) has each loop of `fusion`. These are both "
+        "experiments on the other versions of JAX.",
+        'loopcost.results(*glob("results/versions/jax-*"))'
+        '[["jax", "loop", "size", "variant", "ratio"]]',
     )
 
 
@@ -228,7 +228,7 @@ def random_steps(results: pd.DataFrame) -> Iterator[str]:
     yield markdown(
         worst.rename(columns={"loop": "step", "size": "rows", "ratio": "over stock JAX"}),
         f"The worst of {len(fused)} random steps, {source(rows)}. Over all of them, the geometric "
-        f"mean is {gmean(fused.ratio):.2f}.",
+        f"mean is {gmean(fused.ratio):.2f}. `fuse`'s sizes were chosen with the first 80 in view.",
     )
 
 
@@ -342,10 +342,11 @@ def gpu_model(results: pd.DataFrame) -> Iterator[str]:
         "Other people reported these times, and their programs were written again from their "
         "sources. Each origin is predicted with constants that were fitted to the other origins, "
         "and its ranges come from the others' errors. The form of the model was chosen with every "
-        "row in view. Most rows are from one origin, so the constants that predict it rest on few."
+        "row in view. Most rows are from one origin, so the constants that predict it rest on few. "
+        "[The report](index.html#methods-Predictions-of-other-people's-times) has the constants, "
+        "and links each origin."
     )
     yield _figures(list(real_cards.accuracy(rows).items()), f"Times are {source(code)}.")
-    yield markdown(constants_table.fitted_and_measured(results), "The constants that it uses.")
     counted = fitting.with_counts(store.read_runs(*shipped.published_runs()))
     yield markdown(
         fitting.with_measured_constants(counted),
@@ -364,19 +365,16 @@ def gpu_model(results: pd.DataFrame) -> Iterator[str]:
         ),
         "The pairs that it puts in the wrong order, with the first's time over the second's.",
     )
-    for _, own in rows.groupby("origin", sort=False):
-        shown = own[["variant", "card", "jax"]].assign(
-            card=own.card.mask(own.ran_on != "", own.ran_on + ", as the " + own.card),
-            reported=own.seconds.map(format_seconds),
-            **{"predicted / reported": own.predicted_s / own.seconds, "limited by": own.limit},
-        )
-        yield markdown(shown, f"Reported by {real_cards.credits(own)}.")
+    yield _left_to_the_reader(
+        "These are the predictions. The reported times are in "
+        "`src/loopcost/study/reported/gpu_times.csv`.",
+        'pd.read_csv("results/left_out.csv")',
+    )
 
 
 SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
     of_scan,
     of_while_loop,
-    limits,
     fuse,
     numba,
     random_steps,
@@ -388,7 +386,6 @@ SECTIONS: list[Callable[[pd.DataFrame], Iterator[str]]] = [
     judge,
     guard,
     stored_runs,
-    settings,
 ]
 
 

@@ -6,7 +6,7 @@ from scipy.stats import gmean
 
 from loopcost.measure import table
 from loopcost.measure.units import format_bytes
-from loopcost.study.analysis.fusing import beside_stock
+from loopcost.study.analysis.fusing import OVER_THE_BEST_UNROLL, beside_stock
 from loopcost.study.analysis.select import NotMeasuredError, leading
 from loopcost.study.analysis.standings import EQUINOX_WHILE, LAX_SCAN, LOOPCOST_SCAN
 from loopcost.workloads.filters import SIX
@@ -73,11 +73,13 @@ def in_short(rows: pd.DataFrame) -> dict[str, float]:
         "loop.str.contains('kalman')"
     )
     builds = builds.pivot_table("build_s", "point", "variant")
+    over_the_best = loops[OVER_THE_BEST_UNROLL]
     return {
-        "six gradients, geometric mean": gmean(loops.fused[six]),
-        "dynamax's value": loops.fused["dynamax", "value"],
-        "dynamax's gradient": loops.fused["dynamax", "gradient"],
-        "a gradient with no algebra (orbits)": loops.fused["orbits", "gradient"],
+        "six gradients, geometric mean (best unroll)": gmean(over_the_best[six]),
+        "dynamax's value (best unroll)": over_the_best["dynamax", "value"],
+        "dynamax's gradient (best unroll)": over_the_best["dynamax", "gradient"],
+        "a gradient with no algebra (best unroll)": over_the_best["orbits", "gradient"],
+        "the worst of any loop (best unroll)": over_the_best.max(),
         **{f"Kalman gradient, {n:.0f} states and sensors": r for n, r in many_sensors.items()},
         "the worst of any loop and size": max(fused.ratio.max(), loops.fused.max()),
         "compiling with 4 states, median": loops["its compile"].median(),

@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import jax
@@ -39,6 +40,18 @@ def test_each_folder_imports_what_the_architecture_says():
         source = "".join(file.read_text() for file in (PACKAGE / folder).rglob("*.py"))
         imported = set(re.findall(r"^\s*(?:from|import) loopcost\.(\w+)", source, re.M))
         assert (imported & folders) - {folder} == set(re.findall(r"`(\w+)`", listed)), folder
+
+
+def test_neither_side_of_the_study_imports_the_other():
+    sides = {"Runs": set(), "Reads": set()}
+    for names, side in re.findall(r"^\| (`.*`) \| (Runs|Reads) \|", ARCHITECTURE, re.M):
+        sides[side] |= set(re.findall(r"`(\w+)", names))
+    for ours, theirs in itertools.permutations(sides.values()):
+        files = [file for name in ours for file in (PACKAGE / "study").glob(f"{name}/*.py")]
+        files += [file for name in ours for file in (PACKAGE / "study").glob(f"{name}.py")]
+        source = "".join(file.read_text() for file in files)
+        imports = re.findall(r"from loopcost\.study(?:\.(\w+)| import (.*))", source)
+        assert imports and not theirs & set(re.findall(r"\w+", str(imports)))
 
 
 def test_a_loop_that_is_not_recognized_is_an_error(monkeypatch):

@@ -194,7 +194,7 @@ def test_a_claim_about_fuse_takes_its_rows_from_its_own_kind_of_device(tmp_path,
 
 
 def test_the_projects_address_comes_from_one_setting(monkeypatch, tmp_path):
-    assert links.project_seen_from(ROOT / "out/quick") == "../../"
+    assert links.on_the_page("../docs/a.md#b", ROOT / "out/quick") == "../../docs/a.md#b"
     monkeypatch.setattr(links, "PROJECT_ADDRESS", "https://example.org/loopcost")
     html = page.render(ROOT / "notebooks", tmp_path).html
     assert 'git clone <a href="https://example.org/loopcost">' in html

@@ -1,10 +1,14 @@
 """The published report, as a reader meets it on a laptop and on a phone."""
 
+import io
 import re
 import shutil
 from contextlib import contextmanager
 
+import nbformat
+import numpy as np
 import pytest
+from PIL import Image
 from support import ROOT, missing
 
 from loopcost.study.display import chart
@@ -58,22 +62,32 @@ def test_the_report_can_be_read_offline(browser, width):
         assert re.match(r"\w+ of .+ against .+\d", alt)
 
 
-def test_each_link_leads_to_a_section_or_to_a_file_beside_the_page(browser):
+def test_each_link_works_when_docs_is_served_alone(browser):
     with opened(browser, LAPTOP) as page:
         links = page.evaluate("[...document.links].map(a => a.getAttribute('href'))")
         anchors = page.evaluate("[...document.querySelectorAll('[id]')].map(e => '#' + e.id)")
     local = {link for link in links if not link.startswith(("https://", "data:"))}
     files = {link.partition("#")[0] for link in local - set(anchors)}
-    assert {"../README.md", "../docs/interface.md", "../notebooks/traffic.ipynb"} <= files
-    assert [file for file in files if not (REPORT.parent / file).is_file()] == []
+    assert "interface.md" in files and files <= {file.name for file in REPORT.parent.iterdir()}
 
 
-def test_on_a_phone_the_contents_stay_in_reach(browser):
+def test_a_chapters_notebook_can_be_downloaded(browser):
+    with opened(browser, LAPTOP) as page, page.expect_download() as downloading:
+        page.get_by_text("traffic.ipynb").last.click()
+        downloaded = nbformat.read(downloading.value.path(), 4)
+    ours = nbformat.read(ROOT / "notebooks/traffic.ipynb", 4)
+    assert [cell.source for cell in downloaded.cells] == [cell.source for cell in ours.cells]
+
+
+@pytest.mark.parametrize(
+    "title", ["Its cause, in traffic", "Rerun it", "Which loop should I write?"]
+)
+def test_on_a_phone_the_contents_stay_in_reach(browser, title):
     with opened(browser, PHONE, "#methods") as page:
         assert is_on_the_screen(page.locator(".jump summary"))
         page.locator(".jump summary").click()
-        page.locator(".jump a[href='#traffic']").click()
-        assert is_on_the_screen(page.locator("#traffic"))
+        page.locator(".jump a", has_text=title).click()
+        assert is_on_the_screen(page.get_by_role("heading", name=title))
         assert not page.locator(".jump a").first.is_visible()
 
 
@@ -97,6 +111,39 @@ def test_the_theme_follows_the_readers(browser):
 
     assert lightness("dark", "backgroundColor") < 50 < 200 < lightness("dark", "color")
     assert lightness("light", "color") < 50 < 200 < lightness("light", "backgroundColor")
+
+
+def contrast(first, second):
+    """As WCAG defines it, between two colours of three bytes."""
+
+    def luminance(colour):
+        parts = np.array(colour) / 255
+        linear = np.where(parts <= 0.04045, parts / 12.92, ((parts + 0.055) / 1.055) ** 2.4)
+        return linear @ [0.2126, 0.7152, 0.0722] + 0.05
+
+    darker, lighter = sorted(map(luminance, (first, second)))
+    return lighter / darker
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_label_of_a_figure_stands_out_from_its_paper(browser, scheme):
+    figures = "".join(file.read_text() for file in (ROOT / "figures").glob("*.svg"))
+    inks = sorted(set(re.findall(r"<text[^>]*fill: (#\w{6})", figures)))
+    swatches = "".join(
+        f'<div class="chart" style="height: 10px; background: {colour}"></div>'
+        for colour in ["white", *inks]
+    )
+    with opened(browser, PHONE, color_scheme=scheme) as page:
+        page.evaluate("html => document.body.innerHTML = `<main>${html}</main>`", swatches)
+        shot = Image.open(io.BytesIO(page.locator("main").screenshot())).convert("RGB")
+    paper, *shown = (shot.getpixel((5, y)) for y in range(5, 10 * len(inks) + 10, 10))
+    assert len(inks) > 5 and min(contrast(ink, paper) for ink in shown) >= 4.5
+
+
+def test_a_label_breaks_only_between_words():
+    assert chart.wrapped("loopcost.while_loop unroll=2", 16) == "loopcost.while_loop\nunroll=2"
+    assert chart.wrapped("a long two-level scan", 12) == "a long\ntwo-level\nscan"
+    assert max(map(len, chart.wrapped("x" * 60, 16).split())) == chart.LONGEST_WORD
 
 
 def test_the_open_text_is_short(browser):

@@ -102,8 +102,8 @@ def test_the_manuals_examples_run(name):
 
 
 def test_the_first_screen_and_the_four_curves_are_the_cards():
-    answers = (ROOT / "README.md").read_text().partition("<!-- /readme-answers -->")[0]
-    assert answers.count("Measured on the H100") == 2 and "ompiled for" not in answers
+    costs = (ROOT / "README.md").read_text().partition("<!-- /readme-costs -->")[0]
+    assert costs.count(" ms") == 6 and "Measured on NVIDIA H100" in costs
     curves = [
         pd.read_csv(file.with_suffix(".csv")) for file in (ROOT / "figures").glob("*-by-*.md")
     ]
@@ -127,8 +127,35 @@ def test_the_transformers_fixes_keep_the_loss_and_save_memory():
     assert len(set(losses)) == 1 and unrolled < 0.75 * plain and fixed < plain / 4, done.stderr
 
 
-def test_the_readmes_first_command_comes_early():
-    assert len((ROOT / "README.md").read_text().partition("make report")[0].split()) < 80
+def test_the_readmes_first_screen_has_the_costs_the_rerun_and_fuse():
+    first = (ROOT / "README.md").read_text().partition("\n## ")[0]
+    assert all(words in first for words in ("H100", "make report", "make test", "loopcost.fuse"))
+    assert len(re.findall(r"\w\S*", re.sub(r"<!--.*?-->", "", first))) < 280
+
+
+def test_the_manual_is_short():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) < 17_000
+
+
+def test_each_line_that_the_benchmarks_give_for_a_table_makes_one(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    setup, *lines = examples("docs/benchmarks.md")
+    exec(setup, names := {})
+    for line in lines:
+        table = eval(line, names)
+        assert len(table) > 3 and table.notna().any().all(), line
+
+
+def test_each_file_and_name_in_the_architecture_exists():
+    text = re.sub(r"(?s)```.*?```", "", (ROOT / "docs/architecture.md").read_text())
+    folders = "src", "benchmarks", "tests"
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = set(re.findall(r"`([\w/]+\.py)`", text)) - {"cumulative_sum.py"}
+    assert [n for n in named if not any(file.match(n) for file in files)] == []
+    source = "".join(file.read_text() for file in files)
+    classes = set(re.findall(r"`([A-Z][a-z]\w+)[`(.]", text))
+    assert classes and [name for name in classes if f"class {name}" not in source] == []
 
 
 def test_no_error_or_notice_is_left_in_the_prose():
@@ -143,3 +170,5 @@ def test_the_manuals_links_lead_somewhere():
         p.parent / to for p in pages for to in re.findall(r"\]\((?!https)([^)#]+)", p.read_text())
     ]
     assert links and [link for link in links if not link.exists()] == []
+    outside = [link for link in links if link.is_relative_to(ROOT / "docs") and ".." in link.parts]
+    assert outside == [], "docs/ may be served alone"

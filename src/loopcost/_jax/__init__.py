@@ -1,4 +1,4 @@
-"""The only code that reads one of JAX's equations or defines a primitive.
+"""The only code that names a primitive, defines one, or reads its params.
 
 A new version of JAX should break this folder and no other.
 """

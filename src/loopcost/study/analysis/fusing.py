@@ -31,11 +31,12 @@ _RUNG_OF_THE_PROTOTYPES = {
     "prototype kernel": PROTOTYPE,
     "compute_on for the whole": ON_THE_HOST,
 }
+OVER_THE_BEST_UNROLL = "over the best unroll"
 PROTOTYPES_DAY = "2027-01-02"
 
 
 def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
-    """A row for each point of `fusion`. Times are over stock JAX's at its best `unroll`."""
+    """A row for each point of `fusion`. Where it was fused in two orders, the worse counts."""
     found = []
     for (loop, of), point in rows.query("ratio > 0").groupby(["loop", "of"], sort=False):
         stock, ours = (point[point.family.str.startswith(name)] for name in ("lax.scan", "fuse"))
@@ -44,7 +45,8 @@ def beside_stock(rows: pd.DataFrame) -> pd.DataFrame:
         plain, build_s = one(stock, variant="lax.scan"), ours.trace_s + ours.compile_s
         found.append(
             {"loop": loop, "of": of, "µs a step": 1e6 * plain.seconds / plain.n}
-            | {"fused": ours.ratio.max() / stock.ratio.min()}
+            | {"fused": ours.ratio.max() / plain.ratio}
+            | {OVER_THE_BEST_UNROLL: ours.ratio.max() / stock.ratio.min()}
             | {"its compile": build_s.max() / (plain.trace_s + plain.compile_s)}
         )
     if not found:

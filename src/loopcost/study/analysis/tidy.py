@@ -21,9 +21,10 @@ def of_point(run: store.Run, repeats: Mapping[int, store.StoredPoint]) -> list[d
     sizes = {name: value for name, value in first.params.items() if not isinstance(value, list)}
     if "width" in sizes or first.experiment.endswith("learning"):
         sizes.setdefault("layers", Shape.layers)  # A transformer of one block stores none.
-    about = {"run": run.name, "platform": run.platform, "jax": run.jax, "commit": first.commit}
+    about: dict[str, object] = {"run": run.name, "platform": run.platform, "jax": run.jax}
     about |= {"profile": run.header["profile"], "device": run.header["machine"]["device"]}
-    about |= {"experiment": first.experiment, "point": first.identity[1]}
+    about |= {"experiment": first.experiment, "point": first.identity[1], "commit": first.commit}
+    about |= {"point_s": sum(point.seconds for point in repeats.values())}
     if "card" in sizes:
         about |= {"device": sizes["card"], "kind": "compiled"}
     rows = table.rows_of({i: point.records for i, point in repeats.items()})

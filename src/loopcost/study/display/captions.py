@@ -1,13 +1,19 @@
 """Where some rows come from, in plain text: their kind, device, JAX, date and commit."""
 
+from collections.abc import Iterable
+
 import pandas as pd
+
+
+def _listed(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _kind_and_device(rows: pd.DataFrame) -> list[str]:
     first = rows.iloc[0]
     if first.kind != "measured":
-        *others, last = sorted(set(rows.device))
-        compiled = f"compiled for the {', '.join(others) + ' and ' if others else ''}{last}"
+        compiled = f"compiled for the {_listed(sorted(set(rows.device)))}"
         return [compiled if first.kind == "compiled" else f"predicted from code {compiled}"]
     words = [f"measured on {'a CPU, ' if first.platform == 'cpu' else ''}{first.device}"]
     if "interpreted" in rows and rows.interpreted.eq(True).any():
@@ -24,8 +30,12 @@ def _when(rows: pd.DataFrame) -> list[str]:
 
 
 def source(rows: pd.DataFrame, dated: bool = True) -> str:
-    """Words for each run that the rows are from. What a thread reported is left out."""
+    """Words for each run that the rows are from. Runs that differ only in their JAX share them."""
+    versions: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for _, run in rows.groupby("run", sort=False):
+        about = ", ".join(_kind_and_device(run)), tuple(_when(run) if dated else ())
+        versions.setdefault(about, []).append(run.jax.iloc[0])
     return "; ".join(
-        ", ".join([*_kind_and_device(run), f"JAX {run.jax.iloc[0]}", *(_when(run) * dated)])
-        for _, run in rows.groupby("run", sort=False)
+        ", ".join([device, f"JAX {_listed(dict.fromkeys(jax))}", *when])
+        for (device, when), jax in versions.items()
     )

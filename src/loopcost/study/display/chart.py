@@ -11,6 +11,7 @@ import matplotlib as mpl
 import pandas as pd
 import seaborn as sns
 from IPython.display import display
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -19,14 +20,31 @@ from loopcost.measure.statistics import Ratio
 from loopcost.study.display import captions, show
 
 SMALLEST_FONT_PT = 8.5
-CHARACTERS_AN_INCH = 15
+CHARACTERS_AN_INCH = 14
 """In that font."""
 PIXELS_AN_INCH = 96
 """The pixels to an inch in CSS."""
+LONGEST_WORD = 28
+"""A longer word, as in a reader's own label, is broken, or it would leave no room for the plot."""
+MOST_LUMA = 0.36
+"""Text that is no lighter has a contrast of 4.5 with its paper, in both themes."""
 STYLE = sns.axes_style("whitegrid") | {"font.family": "DejaVu Sans", "font.size": 9.5}
 STYLE |= {"axes.titlesize": 9.5, "text.parse_math": False, "grid.color": "#ececec"}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "loopcost"}
+
+
+def wrapped(words: str, columns: int) -> str:
+    """Lines that break between words. A name such as `loopcost.while_loop` gets a longer line."""
+    longest = max(map(len, words.split()), default=0)
+    return textwrap.fill(words, max(columns, min(longest, LONGEST_WORD)), break_on_hyphens=False)
+
+
+def readable(colour: str) -> str:
+    """The same hue, dark enough for text. The dark theme inverts that into one light enough."""
+    red, green, blue = rgb = to_rgb(colour)
+    luma = 0.2126 * red + 0.7152 * green + 0.0722 * blue
+    return to_hex([part * MOST_LUMA / luma for part in rgb]) if luma > MOST_LUMA else colour
 
 
 def _in_a_csv(number: float) -> str:
@@ -68,7 +86,7 @@ class Chart:
 
     def _figure(self, is_narrow: bool, heading: str) -> Figure:
         figure = self.draw(is_narrow)
-        lines = textwrap.fill(heading, int(CHARACTERS_AN_INCH * figure.get_figwidth()))
+        lines = wrapped(heading, int(CHARACTERS_AN_INCH * figure.get_figwidth()))
         figure.suptitle(lines, x=0.01, ha="left", fontsize=SMALLEST_FONT_PT)
         return figure
 

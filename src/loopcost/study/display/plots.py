@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import textwrap
 from collections.abc import Iterable
 from functools import partial
 
@@ -17,7 +16,7 @@ from loopcost.study.analysis import fusing, select
 from loopcost.study.analysis.standings import LOOPCOST_SCAN
 from loopcost.study.analysis.two_loops import ON_THE_STEP
 from loopcost.study.display import alt_text
-from loopcost.study.display.chart import SMALLEST_FONT_PT, Chart
+from loopcost.study.display.chart import SMALLEST_FONT_PT, Chart, readable, wrapped
 from loopcost.workloads.catalogue import (
     BLACK,
     BLUE,
@@ -37,6 +36,7 @@ COLOURS |= {ON_THE_STEP: COLOURS["jax.checkpoint"], YOURS: YOUR_COLOUR, "fuse": 
 COLOURS |= {"fori_loop, timed": ORANGE, "fori_loop in the thread": BLACK}
 COLOURS |= {"fori_loop, predicted again": GREEN, "transformer": BLUE}
 COLOURS |= {"copy": GREY, "lax.scan unroll=2": FAMILIES["two-level scan"].colour}
+SPARE_COLOURS = BLUE, VERMILION, GREEN, PINK, ORANGE, "#555555"
 KINDS: dict[str, dict[str, object]] = {
     "measured": {"linestyle": "-", "marker": "o"},
     "compiled": {"linestyle": "-.", "marker": "s", "mfc": "white"},
@@ -49,7 +49,7 @@ RUNG_STYLES = {
     fusing.WRITTEN_OUT: (ORANGE, "^"),
     fusing.ONE_KERNEL: (BLUE, "s"),
     fusing.PROTOTYPE: (BLUE, "s"),
-    fusing.ON_THE_HOST: (GREEN, "x"),
+    fusing.ON_THE_HOST: (GREEN, "v"),
 }
 PHONE_INCHES, ROW_INCHES = 3.7, 10
 BAND = 2
@@ -59,14 +59,13 @@ LABEL_COLUMNS = {False: 22, True: 16}
 
 
 def _palette(labels: Iterable[str]) -> dict[str, str]:
-    """A colour for each label: that of the longest name that it starts with, or else the next spare
-    one."""
-    spare = itertools.cycle([BLUE, VERMILION, GREEN, PINK, ORANGE, "#555555"])
-    return {
+    """A colour for each label: that of the longest name that it starts with, or else a spare."""
+    own = {
         label: COLOURS.get(max(filter(label.startswith, COLOURS), key=len, default=""))
-        or next(spare)
         for label in sorted(set(labels))
     }
+    spare = itertools.cycle(sorted(SPARE_COLOURS, key=lambda colour: colour in own.values()))
+    return {label: colour or next(spare) for label, colour in own.items()}
 
 
 def _drawable(rows: pd.DataFrame, y: str) -> pd.DataFrame:
@@ -89,7 +88,7 @@ def _panels(
     axes = [figure.add_subplot(down, across, i + 1) for i in range(len(titles))]
     columns = 36 if is_narrow or across == 3 else 54
     for ax, title in zip(axes, titles, strict=True):
-        ax.set_title(textwrap.fill(title[:150], columns), loc="left")
+        ax.set_title(wrapped(title[:150], columns), loc="left")
     return figure, axes
 
 
@@ -108,7 +107,7 @@ def _label(ax: Axes, points: list[tuple[float, float, str, str]], is_narrow: boo
     """Labels in a column at the right, moved apart, each with a line to its point."""
     low, high = map(math.log, ax.get_ylim())
     points = sorted(points, key=lambda point: point[1])
-    texts = [textwrap.fill(label[:60], LABEL_COLUMNS[is_narrow]) for _, _, label, _ in points]
+    texts = [wrapped(label[:60], LABEL_COLUMNS[is_narrow]) for _, _, label, _ in points]
     places = [(math.log(y) - low) / (high - low) for _, y, *_ in points]
     lines = [text.count("\n") + 1.2 for text in texts]
     line_height = min(0.056, 1.1 / max(sum(lines), 1))
@@ -130,7 +129,7 @@ def _label(ax: Axes, points: list[tuple[float, float, str, str]], is_narrow: boo
             (1.03, place),
             textcoords="axes fraction",
             va="center",
-            color=colour,
+            color=readable(colour),
             fontsize=SMALLEST_FONT_PT,
             arrowprops=line,
         )
@@ -249,7 +248,7 @@ def _draw_bars(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
     palette = _palette(data.series)
     for ax, case in zip(axes, cases, strict=True):
         bars = case[case.kind == "measured"].sort_values(x, ascending=False).set_index("series")
-        names = bars.index.map(partial(textwrap.fill, width=LABEL_COLUMNS[is_narrow] + 4))
+        names = bars.index.map(partial(wrapped, columns=LABEL_COLUMNS[is_narrow] + 4))
         labels = names + bars.batch.map("\nbatch {:.0f}".format)
         ax.barh(labels, bars[x], 0.6, color=bars.index.map(palette), alpha=0.45)
         for place, value in enumerate(bars[x]):
@@ -273,9 +272,7 @@ def throughput(rows: pd.DataFrame, width: float = 6.4) -> Chart:
 def _draw_rungs(data: pd.DataFrame, width: float, is_narrow: bool) -> Figure:
     x, y = data.columns[3:5]
     figure, (ax,) = _panels([""], width, 1.5 + 0.4 * data[y].nunique(), is_narrow)
-    data = data.assign(
-        **{y: data[y].map(partial(textwrap.fill, width=LABEL_COLUMNS[is_narrow] + 4))}
-    )
+    data = data.assign(**{y: data[y].map(partial(wrapped, columns=LABEL_COLUMNS[is_narrow] + 4))})
     ways = [way for way in fusing.RUNGS if way in set(data.series)]
     spans = data.groupby(y, sort=False)[x]
     ax.hlines(list(spans.groups), spans.min(), spans.max(), color="#cccccc", lw=1, zorder=1)

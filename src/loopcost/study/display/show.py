@@ -4,10 +4,12 @@ import ast
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
@@ -23,6 +25,8 @@ from loopcost.measure.units import without_markup as plain
 from loopcost.study.analysis import select
 from loopcost.study.analysis.select import MissingError
 from loopcost.study.display import captions, imports
+
+SMALLEST_IN_TWO_PLACES = 0.005
 
 
 def source(rows: pd.DataFrame) -> str:
@@ -44,6 +48,11 @@ def told(row: pd.Series) -> str:
         raise MissingError(f"{row.variant} has no baseline to be compared with.")
     ratio = str(Ratio(row.ratio, row.low, row.high))
     return ratio if row.steady else f"{ratio} [A/A control failed]"
+
+
+def span(ratios: pd.Series) -> str:
+    """The least and the most of some ratios, or the one if they are the same."""
+    return " to ".join(dict.fromkeys(f"{end:.2f}×" for end in (ratios.min(), ratios.max())))
 
 
 def _is_in_a_notebook() -> bool:
@@ -97,6 +106,13 @@ def failures(rows: pd.DataFrame) -> None:
         text(f"*Left out: {plain(found)}*")
 
 
+def _number(value: float, is_a_count: bool) -> str:
+    size = abs(value)
+    if 0 < size < SMALLEST_IN_TWO_PLACES:
+        return np.format_float_positional(value, 1, fractional=False)
+    return f"{value:,.{0 if is_a_count or size >= 100 else 1 if size >= 10 else 2}f}"
+
+
 def markdown(rows: pd.DataFrame, caption: str) -> str:
     """A table. All but numbers is taken as text."""
 
@@ -104,8 +120,7 @@ def markdown(rows: pd.DataFrame, caption: str) -> str:
         if not pd.api.types.is_numeric_dtype(column):
             return ["–" if pd.isna(value) else plain(value) for value in column]
         whole = (column.dropna() % 1 == 0).all()
-        places = (0 if whole or abs(v) >= 100 else 1 if abs(v) >= 10 else 2 for v in column)
-        return ["–" if pd.isna(v) else f"{v:,.{p}f}" for v, p in zip(column, places, strict=True)]
+        return ["–" if pd.isna(value) else _number(value, whole) for value in column]
 
     columns = [cells(rows[name]) for name in rows]
     numeric = [all(re.match(r"[-+≈–\d]", cell) for cell in column) for column in columns]
@@ -117,6 +132,12 @@ def markdown(rows: pd.DataFrame, caption: str) -> str:
         colalign=["right" if flag else "left" for flag in numeric] if len(rows) else None,
     )
     return f"*{caption}*\n\n{table}"
+
+
+def named_figures(found: Mapping[str, float]) -> pd.DataFrame:
+    """A row for each figure, for `markdown`. Counts stand beside ratios, so each has its form."""
+    numbers = (_number(value, isinstance(value, Integral)) for value in found.values())
+    return pd.DataFrame({"what": list(found), "found": list(numbers)})
 
 
 def table(rows: pd.DataFrame, caption: str, of: pd.DataFrame | None = None) -> None:

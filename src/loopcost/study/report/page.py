@@ -3,6 +3,7 @@
 import base64
 import re
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -10,6 +11,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markupsafe import Markup
 from nbconvert import TemplateExporter
+from nbconvert.preprocessors import ClearOutputPreprocessor
 from nbformat import NotebookNode
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -52,8 +54,8 @@ _MARKDOWN = (
 
 @dataclass
 class Page:
-    project: str | None = None
-    """What goes before the path of one of the project's files, if the page can link those."""
+    folder: Path
+    """Where the page will lie."""
     html: str = ""
     figures: dict[str, bytes] = field(default_factory=dict)
     contents: list[dict[str, str]] = field(default_factory=list)
@@ -62,16 +64,18 @@ class Page:
     def markdown(self, text: str, chapter: str) -> Markup:
         """A Markdown cell as HTML. Only the first chapter's title is the page's, so the others'
         headings go down a level."""
-        tokens = _MARKDOWN.parse(text)
-        for token, following in zip(tokens, [*tokens[1:], None], strict=False):
+        tokens, is_the_first = _MARKDOWN.parse(text), chapter == CHAPTERS[0]
+        for token in tokens:
             self._point_links(token.children or [])
-            if token.type in ("heading_open", "heading_close") and chapter != CHAPTERS[0]:
+            if token.type in ("heading_open", "heading_close") and not is_the_first:
                 token.tag = f"h{int(token.tag[1]) + 1}"
-                if token.type == "heading_open" and following:
-                    title = following.content.replace("`", "")
-                    anchor = links.anchor(chapter, None if token.tag == "h2" else title)
-                    token.attrSet("id", anchor)
-                    self.contents.append({"tag": token.tag, "title": title, "anchor": anchor})
+        for heading, words in pairwise(tokens):
+            if heading.type == "heading_open" and heading.tag != "h1":
+                title = "".join(part.content for part in words.children or [])
+                opens_a_chapter = heading.tag == "h2" and not is_the_first
+                anchor = links.anchor(chapter, None if opens_a_chapter else title)
+                heading.attrSet("id", anchor)
+                self.contents.append({"tag": heading.tag, "title": title, "anchor": anchor})
         html = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
         return Markup(
             re.sub(r"(?s)<table>.*?</table>", r'<div class="scroll" tabindex="0">\g<0></div>', html)
@@ -88,7 +92,7 @@ class Page:
         ends = [token for token in inline if token.type in ("link_open", "link_close")]
         for opening, closing in zip(ends[::2], ends[1::2], strict=True):
             link = str(opening.attrGet("href"))
-            if target := links.on_the_page(link, self.project):
+            if target := links.on_the_page(link, self.folder):
                 opening.attrSet("href", target)
             elif link:
                 opening.hidden, closing.type = True, "text"
@@ -123,6 +127,15 @@ def _address(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def _notebook_link(file: Path, folder: Path) -> str:
+    """A reader's report has its notebooks beside it. The published page has none, so it holds
+    them itself, without the outputs that it already shows."""
+    if folder != shipped.ROOT / "docs":
+        return f"notebooks/{file.name}"
+    cleared, _ = ClearOutputPreprocessor().preprocess(nbformat.read(file, 4), {})
+    return _address("application/x-ipynb+json", nbformat.writes(cleared).encode())
+
+
 def render(notebooks: Path, folder: Path) -> Page:
     """The page that the executed notebooks make, with links that work from `folder`."""
     chapters = {
@@ -132,11 +145,10 @@ def render(notebooks: Path, folder: Path) -> Page:
     here = Path(__file__).parent
     exporter = TemplateExporter(raw_template=(here / "page.html").read_text("utf-8"))
     exporter.register_filter("python", lambda code: Markup(_python(code)))
-    page = Page(links.project_seen_from(folder))
-    # A reader's report has its own notebooks beside it, and the published one has the project's.
-    is_published = folder == shipped.ROOT / "docs"
-    resources = {"page": page, "chapters": chapters, "kinds": RICHEST_FIRST}
-    resources["notebooks"] = f"{page.project}notebooks" if is_published else "notebooks"
+    resources = {"page": Page(folder), "chapters": chapters, "kinds": RICHEST_FIRST}
+    resources["notebooks"] = {
+        name: _notebook_link(notebooks / f"{name}.ipynb", folder) for name in CHAPTERS[1:]
+    }
     resources["address"] = links.PROJECT_ADDRESS
     for name, file in {"style": "page.css", "script": "page.js"}.items():
         resources[name] = Markup((here / file).read_text("utf-8"))
