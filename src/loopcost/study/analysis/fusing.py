@@ -89,6 +89,8 @@ def last_size_that_gains(rows: pd.DataFrame, loop: str, of: str) -> int:
 
 def whole_fits(rows: pd.DataFrame) -> pd.DataFrame:
     """A row for each fit. Its time is taken for a line through those of a short and a long one."""
+    if failed := select.failures(rows):
+        raise select.MissingError(failed)
     found = []
     for fit, own in rows[rows.variant.str.contains(", ")].groupby("fit", sort=False):
         seconds = own.assign(way=own.variant.str.split(", ").str[0]).pivot_table(

@@ -150,6 +150,8 @@ def one(rows: pd.DataFrame, **columns: object) -> pd.Series:
 
 def extreme(rows: pd.DataFrame, column: str, largest: bool = False) -> pd.Series:
     """The row with the least of a figure, or the most."""
+    if rows.empty:
+        raise NotMeasuredError
     known = rows.dropna(subset=column)
     if known.empty:
         raise MissingError(failures(rows) or "these runs have nothing to compare.")
